@@ -1,3 +1,5 @@
+import shutil
+
 import peft
 import pytest
 import torch
@@ -99,6 +101,21 @@ def test_adapter_as_the_model_finds_its_base(tmp_path):
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(tmp_path / "gone"))
     with pytest.raises(Error, match=r"gone.*--lora"):
         open_checkpoint(str(adapter))
+
+
+def test_adapter_of_a_bitsandbytes_upload_says_how_to_use_the_16_bit_base(tmp_path, monkeypatch):
+    merged, adapter, upload = train(tmp_path), tmp_path / "adapter", tmp_path / "upload"
+    shutil.copytree(tmp_path / "base", upload)
+    edit_json(upload / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(upload))
+    with pytest.raises(Error, match=f"bitsandbytes.*16-bit.*export MODEL --lora {adapter}"):
+        open_checkpoint(str(adapter))
+
+    monkeypatch.setattr("llama_torch.checkpoint.folder.download", lambda *_, **__: upload)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="someone/tiny-unsloth-bnb-4bit")
+    with pytest.raises(Error, match=f"export someone/tiny --lora {adapter}"):
+        open_checkpoint(str(adapter))
+    assert error_against(merged, open_both(tmp_path)) < 1e-4
 
 
 def test_folder_with_a_model_and_an_adapter_must_say_which(tmp_path):

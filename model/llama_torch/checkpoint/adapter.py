@@ -2,13 +2,14 @@
 
 import math
 import re
+import shlex
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 from llama_torch.checkpoint.fields import Fields
 from llama_torch.checkpoint.files import open_file
-from llama_torch.checkpoint.folder import ADAPTER_CONFIG, Folder, open_folder
+from llama_torch.checkpoint.folder import ADAPTER_CONFIG, CONFIG, Folder, open_folder
 from llama_torch.checkpoint.stored import StoredTensors
 from llama_torch.errors import Error
 
@@ -33,6 +34,7 @@ _TENSOR = re.compile(
     r"(?P<role>weight|bias|lora_.+|trainable_tokens_delta)"
 )
 _TRAINING_STATE = (".original_module.", ".lora_velora_", ".lora_monteclora_")
+_BITSANDBYTES_UPLOAD = re.compile(r"(.+?)(?:-unsloth)?-bnb-[48]bit", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,19 @@ class Adapter:
         return str(self.options.values.get("init_lora_weights", True)).lower()
 
     def base(self) -> Folder:
+        base = self._find_base()
+        scheme = base.fields(CONFIG).section("quantization_config")
+        if scheme.get("quant_method") == "bitsandbytes" or scheme.get("load_in_4bit") or scheme.get("load_in_8bit"):
+            original = _BITSANDBYTES_UPLOAD.fullmatch(base.repository or "")
+            raise Error(
+                f"The adapter {self.folder} was trained on {base}, a bitsandbytes checkpoint, which cannot be read. "
+                "Merge it into the 16-bit model that this was made from"
+                + (f", which is probably {original[1]}" if original else "")
+                + f": `llama-export export {original[1] if original else 'MODEL'} --lora {shlex.quote(self.pinned)}`."
+            )
+        return base
+
+    def _find_base(self) -> Folder:
         cure = f"Give the base model as MODEL, with --lora {self.folder}."
         name = self.options.typed("base_model_name_or_path", str, "")
         if not name:
