@@ -14,9 +14,13 @@ from llama_torch.checkpoint.prequantized import Prequantized
 from llama_torch.errors import Error
 
 
+def carried_format(source: Prequantized, plan: Plan) -> str:
+    return f"int{source.bits}"
+
+
 def check_carriable(source: Prequantized, plan: Plan, calibration: str | None) -> None:
     held = f"This {source.method.upper()} checkpoint is int{source.bits} already, and is not quantized a second time"
-    if plan.format not in (None, f"int{source.bits}"):
+    if plan.format not in (None, carried_format(source, plan)):
         raise Error(f"{held}. Leave --quantize out, or export the unquantized model.")
     if calibration:
         raise Error(f"{held}. Leave --calibration out.")

@@ -13,7 +13,7 @@ from llama_export.quantize.calibration import SAMPLE, Calibrated, Nearest
 from llama_export.quantize.fingerprint import fingerprint
 from llama_export.quantize.held_out_error import HeldOutError
 from llama_export.quantize.plan import UNCALIBRATED, Plan
-from llama_export.quantize.prequantized import carried, check_carriable
+from llama_export.quantize.prequantized import carried, carried_format, check_carriable
 from llama_export.quantize.smoothing import divisors
 from llama_export.quantize.texts import calibration_text, held_out_tokens
 from llama_export.quantize.trial import run
@@ -61,7 +61,7 @@ class Quantizer:
 
     @property
     def format(self) -> str:
-        return f"int{self._imported.bits}" if self._imported else str(self._plan.format)
+        return carried_format(self._imported, self._plan) if self._imported else str(self._plan.format)
 
     def quantize(self, part: Part, weights: dict[str, Tensor]) -> dict[str, Weight]:
         try:
