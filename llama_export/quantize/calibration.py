@@ -60,7 +60,7 @@ class _Hessian:
 
 def _run_quickly(block: Block, weights: Mapping[str, Weight], states: Tensor, taps: dict[str, Tap]) -> Tensor:
     matrices = {name: quick(dense(weights[name])) for name in MATRICES}
-    twin = Block(QuickOps(), block.config, block.attention.window)
+    twin = Block(QuickOps(), block.config, block.attention.window, block.attention.rotary)
     return run(twin, {**weights, **matrices}, states, taps, singly=True)
 
 

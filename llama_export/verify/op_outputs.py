@@ -23,7 +23,7 @@ def tap(
     made = {name for node in model.graph.node for name in node.output}
     values = {op: f"{op}:0" for op in ops if f"{op}:0" in made}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in values.values())
-    values["head/Linear_0"] = values.get("head/Linear_0", contract.LOGITS)
+    values.setdefault("head/Linear_0" if manifest.config.logit_scale == 1 else "head/Scale_0", contract.LOGITS)
 
     before, after = zip(*contract.cache_names(manifest.config), strict=True)
     shape = contract.cache_shape(manifest.config, 1, min(manifest.max_context, len(tokens) + 1))

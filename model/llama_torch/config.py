@@ -9,13 +9,20 @@ from llama_torch.errors import Error
 @dataclass(frozen=True)
 class Rope:
     theta: float = 10_000.0
-    scaling: str = "default"  # or linear, ntk, dynamic, llama3, yarn
+    scaling: str = "default"  # or linear, ntk, dynamic, llama3, yarn, longrope
     factor: float = 1.0
-    original_positions: int = 0  # llama3 and yarn: the trained length before scaling
+    original_positions: int = 0  # llama3, yarn and longrope: the trained length before scaling
     fast_turns: float = 0.0  # llama3 and yarn: a frequency that turns this often in that length is left as it is,
     slow_turns: float = 0.0  # and one that turns this seldom is divided by the whole factor
     truncate: bool = True  # yarn: whether the ramp between those two starts and ends on whole dimensions
-    amplitude: float = 1.0  # yarn: multiplies cosines and sines
+    amplitude: float = 1.0  # yarn and longrope: multiplies cosines and sines
+    divisors: tuple[float, ...] = ()  # longrope: one for each frequency
+    long_divisors: tuple[float, ...] = ()  # longrope: those that the model takes up past the trained length
+    fraction: float = 1.0  # of each head's values that are rotated
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Self:
+        return cls(**_with_tuples(fields))
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,18 @@ class Config:
     mlp_bias: bool = False
     qk_norm: bool = False
     windows: tuple[int, ...] = ()  # each layer's sliding window, 0 for none; empty if no layer has one
+    unrotated_layers: tuple[int, ...] = ()  # those with no RoPE
+    embedding_scale: float = 1.0
+    attention_scale: float = 1.0  # multiplies the scores, beyond 1 / sqrt(head_dim)
+    residual_scale: float = 1.0  # multiplies what attention and the MLP add to the residual stream
+    logit_scale: float = 1.0
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.rope.fraction)
+
+    def rotates(self, layer: int) -> bool:
+        return layer not in self.unrotated_layers
 
     def window(self, layer: int) -> int:
         return self.windows[layer] if self.windows else 0
@@ -49,7 +68,11 @@ class Config:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
         """The inverse of `to_dict`, also after a trip through JSON."""
-        return cls(**{**fields, "rope": Rope(**fields["rope"]), "windows": tuple(fields["windows"])})
+        return cls(**_with_tuples(fields) | {"rope": Rope.from_dict(fields["rope"])})
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
 
 
 def check_context(config: Config, context: int) -> None:
@@ -64,6 +87,12 @@ def check_context(config: Config, context: int) -> None:
         raise Error(
             f"{cause}, and past that length its dynamic NTK scaling gives results that depend on how a prompt is "
             f"chunked. {cure}, or use static NTK scaling: --rope-scaling ntk:{factor}."
+        )
+    if config.rope.divisors != config.rope.long_divisors:
+        raise Error(
+            f"{cause}, and past that length longrope changes every frequency, so results depend on how a prompt is "
+            f"chunked. {cure}, or export with --rope-scaling longrope, which uses the long frequencies at every "
+            f"length, for up to {round(limit * config.rope.factor):,} tokens."
         )
     if config.rope.scaling == "default":
         cure += f", or extend the model with --rope-scaling yarn:{factor}"

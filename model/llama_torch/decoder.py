@@ -19,6 +19,10 @@ def _parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
 
 
+def _scaled(ops: Ops, x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else ops.scale(x, factor)
+
+
 class Linear(nn.Module):
     def __init__(self, ops: Ops, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__()
@@ -43,19 +47,19 @@ class RMSNorm(nn.Module):
 class Embedding(nn.Module):
     def __init__(self, ops: Ops, config: Config) -> None:
         super().__init__()
-        self.ops = ops
+        self.ops, self.scale = ops, config.embedding_scale
         self.weight = _parameter(config.vocab_size, config.hidden_size)
 
     def forward(self, token_ids: Tensor) -> Tensor:
-        return self.ops.embedding(token_ids, self.weight)  # [B, S, H]
+        return _scaled(self.ops, self.ops.embedding(token_ids, self.weight), self.scale)  # [B, S, H]
 
 
 class Attention(nn.Module):
     """Causal grouped-query attention. Q, K and V are one matrix."""
 
-    def __init__(self, ops: Ops, config: Config, sliding_window: int) -> None:
+    def __init__(self, ops: Ops, config: Config, sliding_window: int, rotary: bool = True) -> None:
         super().__init__()
-        self.ops, self.config, self.window = ops, config, sliding_window
+        self.ops, self.config, self.window, self.rotary = ops, config, sliding_window, rotary
         self.widths = [heads * config.head_dim for heads in (config.heads, config.kv_heads, config.kv_heads)]
         self.qkv = Linear(ops, config.hidden_size, sum(self.widths), config.qkv_bias)
         if config.qk_norm:
@@ -69,8 +73,9 @@ class Attention(nn.Module):
         if self.config.qk_norm:
             q = self.q_norm(q.unflatten(-1, (heads, head_dim))).flatten(2)
             k = self.k_norm(k.unflatten(-1, (kv_heads, head_dim))).flatten(2)
-        q = self.ops.rope(q, step.cos, step.sin, step.positions, heads)
-        k = self.ops.rope(k, step.cos, step.sin, step.positions, kv_heads)
+        if self.rotary:
+            q = self.ops.rope(q, step.cos, step.sin, step.positions, heads)
+            k = self.ops.rope(k, step.cos, step.sin, step.positions, kv_heads)
         y, k_cache, v_cache = self.ops.cached_attention(
             q, k, v, k_cache, v_cache, step.positions, step.key_positions, heads, kv_heads, head_dim, self.window
         )
@@ -91,25 +96,26 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, ops: Ops, config: Config, sliding_window: int) -> None:
+    def __init__(self, ops: Ops, config: Config, sliding_window: int, rotary: bool = True) -> None:
         super().__init__()
-        self.config = config
+        self.ops, self.config = ops, config
         self.attention_norm = RMSNorm(ops, config.hidden_size, config.norm_eps)
-        self.attention = Attention(ops, config, sliding_window)
+        self.attention = Attention(ops, config, sliding_window, rotary)
         self.mlp_norm = RMSNorm(ops, config.hidden_size, config.norm_eps)
         self.mlp = MLP(ops, config)
 
     def forward(self, x: Tensor, step: Step, k_cache: Tensor, v_cache: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The caches are returned too, since a traced graph has no side effects."""
         attended, k_cache, v_cache = self.attention(self.attention_norm(x), step, k_cache, v_cache)
-        x = x + attended
-        x = x + self.mlp(self.mlp_norm(x))
+        x = x + _scaled(self.ops, attended, self.config.residual_scale)
+        x = x + _scaled(self.ops, self.mlp(self.mlp_norm(x)), self.config.residual_scale)
         return x, k_cache, v_cache
 
 
 class Head(nn.Module):
     def __init__(self, ops: Ops, config: Config) -> None:
         super().__init__()
+        self.ops, self.scale = ops, config.logit_scale
         self.norm = RMSNorm(ops, config.hidden_size, config.norm_eps)
         self.logits = Linear(ops, config.hidden_size, config.vocab_size)
 
@@ -117,7 +123,9 @@ class Head(nn.Module):
         return self.norm(x.index_select(1, rows)).float()  # [B, rows, H]
 
     def forward(self, x: Tensor, rows: Tensor) -> Tensor:
-        return self.logits(self.norm(x.index_select(1, rows))).float()  # [B, rows, vocabulary]
+        return _scaled(
+            self.ops, self.logits(self.norm(x.index_select(1, rows))), self.scale
+        ).float()  # [B, rows, vocabulary]
 
 
 class Decoder(nn.Module):
@@ -126,7 +134,9 @@ class Decoder(nn.Module):
         ops = ops or Ops()
         self.config = config
         self.embedding = Embedding(ops, config)
-        self.layers = nn.ModuleList(Block(ops, config, config.window(index)) for index in range(config.layers))
+        self.layers = nn.ModuleList(
+            Block(ops, config, config.window(index), config.rotates(index)) for index in range(config.layers)
+        )
         self.head = Head(ops, config)
 
     def forward(self, token_ids: Tensor, step: Step, cache: Sequence[Tensor], logit_rows: Tensor) -> Tensor:

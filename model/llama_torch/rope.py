@@ -8,16 +8,25 @@ import math
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from llama_torch.config import Config, Rope
 
 
 def rope_tables(config: Config, context: int) -> tuple[Tensor, Tensor]:
-    """Cosines and sines in fp32, each [context, head_dim / 2]."""
-    rope = config.rope
-    angles = torch.outer(torch.arange(context).float(), _FREQUENCIES[rope.scaling](rope, config.head_dim))
-    return angles.cos().mul_(rope.amplitude), angles.sin_().mul_(rope.amplitude)
+    """Cosines and sines in fp32, each [context, head_dim / 2].
+
+    They carry two variations, so that no runtime needs to know of either. Pairs that a model does not rotate come last,
+    and turn by nothing. The attention scale is shared between Q and K, as its square root.
+    """
+    rope, still = config.rope, (0, (config.head_dim - config.rotary_dim) // 2)
+    angles = torch.outer(
+        torch.arange(context).float(), F.pad(_FREQUENCIES[rope.scaling](rope, config.rotary_dim), still)
+    )
+    lengths = F.pad(torch.full([config.rotary_dim // 2], rope.amplitude), still, value=1.0)
+    lengths *= math.sqrt(config.attention_scale)
+    return angles.cos().mul_(lengths), angles.sin_().mul_(lengths)
 
 
 def _periods(theta: float, size: int) -> Tensor:
@@ -58,6 +67,10 @@ def _yarn(rope: Rope, size: int) -> Tensor:
     return 1.0 / (rope.factor * periods) * (1 - kept) + 1.0 / periods * kept
 
 
+def _longrope(rope: Rope, size: int) -> Tensor:
+    return 1.0 / (torch.tensor(rope.divisors) * _periods(rope.theta, size))
+
+
 _FREQUENCIES: dict[str, Callable[[Rope, int], Tensor]] = {
     "default": _plain,
     "dynamic": _plain,  # it starts to scale past the trained length, which `check_context` refuses
@@ -65,4 +78,5 @@ _FREQUENCIES: dict[str, Callable[[Rope, int], Tensor]] = {
     "ntk": _ntk,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
 }

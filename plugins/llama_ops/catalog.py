@@ -9,6 +9,7 @@ OP_TYPES = {  # each method of `reference.Ops`, and the type of its node in a tr
     "rms_norm": "RMSNorm",
     "rope": "RoPE",
     "cached_attention": "CachedAttention",
+    "scale": "Scale",
     "swiglu": "SwiGLU",
 }
 

@@ -83,6 +83,10 @@ def cached_attention(
     return by_token(op, y, heads * head_dim), k_cache, v_cache
 
 
+def scale(op: Builder, x: Value, *, factor: float) -> Value:
+    return op("CastLike", op("Mul", op("Cast", x, to=DataType.FLOAT), op.constant(factor, "float32")), x)
+
+
 def halves(op: Builder, x: Value) -> Sequence[Value]:
     return op.node("Split", [x], {"axis": -1, "num_outputs": 2}, 2)
 
@@ -105,6 +109,7 @@ DEFINITIONS: dict[str, Definition] = {
     "RMSNorm": rms_norm,
     "RoPE": rope,
     "CachedAttention": cached_attention,
+    "Scale": scale,
     "SwiGLU": swiglu,
     "QuantizedEmbedding": quantized_embedding,
     "QuantizedLinear": quantized_linear,

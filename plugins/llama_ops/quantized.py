@@ -70,6 +70,10 @@ class QuantizedWeight:
         parts: dict[str, Any] = {name: part.cpu() for name, part in vars(self).items() if isinstance(part, Tensor)}
         return replace(self, **parts)
 
+    def rows(self, chosen: Tensor) -> Self:
+        zeros = None if self.zeros is None else self.zeros[chosen]
+        return replace(self, codes=self.codes[chosen], scales=self.scales[chosen], zeros=zeros)
+
     def unpacked(self) -> Tensor:
         """The codes, one a byte: [out, in]."""
         return unpack(self.codes, self.bits)

@@ -87,6 +87,10 @@ class Ops:
         )
         return y.transpose(1, 2).flatten(2), k_cache, v_cache
 
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        """`x * factor`. The factor is not rounded to the type of `x`."""
+        return x * factor
+
     def swiglu(self, gate_up: Tensor, activation: str) -> Tensor:
         """`activation(gate) * up`, where the last axis holds the gate and then the up projection."""
         gate, up = gate_up.chunk(2, dim=-1)

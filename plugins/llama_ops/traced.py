@@ -67,6 +67,7 @@ class TracedOps(Ops):
     linear = _register(_reference.linear, lambda x, weight, _: x.new_empty(*x.shape[:-1], weight.shape[0]))
     rms_norm = _register(_reference.rms_norm, _like_first)
     rope = _register(_reference.rope, _like_first)
+    scale = _register(_reference.scale, _like_first)
     swiglu = _register(_reference.swiglu, lambda x, _: x.new_empty(*x.shape[:-1], x.shape[-1] // 2))
     # A graph has no side effects, so this op returns new caches. The runtime binds each to its input's address.
     cached_attention = _register(

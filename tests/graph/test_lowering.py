@@ -32,7 +32,10 @@ def test_each_variant_matches_transformers_in_both_lowerings_and_builds_an_engin
     assert_steps_match(exported(tmp_path, "onnx"), oracle)
     onnx.checker.check_model(tmp_path / "onnx" / MODEL, full_check=True)
     # The graph that TensorRT compiled, widened. It stores its RoPE tables in bf16, so the oracle rounds its own.
-    oracle.model.rotary_emb.register_forward_hook(lambda _, __, tables: [table.bfloat16().float() for table in tables])
+    gain = read_manifest(tmp_path / "onnx").config.attention_scale ** 0.5  # which our tables carry
+    oracle.model.rotary_emb.register_forward_hook(
+        lambda _, __, tables: [(table * gain).bfloat16().float() / gain for table in tables]
+    )
     assert_steps_match(exported(tmp_path, "tensorrt", "bf16"), oracle)
     assert (tmp_path / "tensorrt" / ENGINE).stat().st_size > 2 * oracle.num_parameters()
 

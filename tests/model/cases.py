@@ -13,6 +13,19 @@ def rope(kind, theta=10_000.0, **parameters):
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
 ALTERNATING = ["sliding_attention", "full_attention"]
+MULTIPLIERS = {
+    "embedding_multiplier": 12,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6,
+}
+
+
+def longrope(pairs, original=256, **parameters):
+    short, long = ([1 + step * pair for pair in range(pairs)] for step in (0.3, 2.0))
+    scaling = rope("longrope", short_factor=short, long_factor=long, **parameters)
+    return {"original_max_position_embeddings": original, **scaling}
+
 
 # name: (family, overrides), for `tests.checkpoints.write_tiny`
 VARIANTS = {
@@ -29,6 +42,9 @@ VARIANTS = {
     "ministral-alternating": ("ministral", {"sliding_window": 4, "layer_types": ALTERNATING, "head_dim": 16}),
     "qwen2-late-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "phi3-window": ("phi3", {"sliding_window": 7}),
+    "phi4-partial-longrope": ("phi3", {"hidden_size": 128, **longrope(12, partial_rotary_factor=0.75)}),
+    "granite": ("granite", {**MULTIPLIERS, "tie_word_embeddings": True}),
 }
 
 _FACTORS = st.sampled_from([1.5, 4.0, 32.0])

@@ -13,6 +13,8 @@ from llama_ops.catalog import OP_TYPES, Hooked
 from llama_ops.definitions import DOMAIN
 from llama_ops.reference import Ops
 from llama_ops.traced import TracedOps
+from tests.model.cases import MULTIPLIERS
+from tests.verify import tiny
 
 
 def test_every_op_is_listed_traced_and_lowered():
@@ -22,8 +24,9 @@ def test_every_op_is_listed_traced_and_lowered():
         assert set(OP_TYPES.values()) <= set(table)
 
 
-def test_every_traced_op_is_compared_with_its_twin(export):
-    folder = export("onnx")
+def test_every_traced_op_is_compared_with_its_twin(tmp_path):
+    tiny.write_checkpoint(tmp_path / "checkpoint", family="granite", **MULTIPLIERS)  # which uses every op
+    folder = tiny.export(tmp_path / "checkpoint", tmp_path / "artifact", "onnx")
     nodes = [node for node in onnx.load(folder / TRACED, load_external_data=False).graph.node if node.domain == DOMAIN]
     compared = {op.name for layer in verify(folder, layers=True, context=2, new_tokens=1).layers for op in layer.ops}
     assert {node.op_type for node in nodes} == set(OP_TYPES.values())

@@ -153,6 +153,7 @@ _LOWERINGS: dict[str, Callable[..., Value | list[Value]]] = {
     "RMSNorm": Program.rms_norm,
     "RoPE": lambda program, x, cos, sin, *_, **__: program.rope(x, cos, sin),
     "CachedAttention": _attention,
+    "Scale": lambda program, x, factor: program.multiply(x, np.full(x.width, factor, np.float32)),
     "SwiGLU": Program.swiglu,
     "Add": Program.add,
     "Mul": Program.multiply,

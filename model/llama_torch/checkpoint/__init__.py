@@ -7,15 +7,17 @@ Checking, merging an adapter and fusing work on that table, whatever format fill
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
+from llama_ops.quantized import QuantizedWeight
 from llama_torch.checkpoint.adapter import Adapter
 from llama_torch.checkpoint.architecture import parse_config
 from llama_torch.checkpoint.files import WEIGHT_FILES, open_weights
 from llama_torch.checkpoint.folder import ADAPTER_CONFIG, CONFIG, PARAMS, Folder, open_folder
-from llama_torch.checkpoint.layout import check_weights, fuse, settle_head
+from llama_torch.checkpoint.layout import check_weights, fuse, row_orders, settle_head
 from llama_torch.checkpoint.lora import merge
 from llama_torch.checkpoint.meta import open_consolidated, parse_params
 from llama_torch.checkpoint.prequantized import Prequantized, adopt, read_scheme
@@ -55,6 +57,7 @@ def open_checkpoint(
         config = check_weights(config, weights, str(folder))
         if prequantized:
             config = replace(config, dtype=prequantized.dtype)
+            prequantized = _with_rows_ordered(prequantized, row_orders(config))
         if adapter:
             config, weights = merge(config, weights, adapter)
         text = read_text_setup(config, folder, adapter.folder if adapter else None)
@@ -109,6 +112,14 @@ def _open_weights(folder: Folder, config: Config) -> tuple[Config, StoredTensors
     if folder.find(CONFIG):
         return config, open_weights(folder, folder.fields(CONFIG))
     return open_consolidated(folder, folder.fields(PARAMS), config)
+
+
+def _with_rows_ordered(source: Prequantized, orders: dict[str, Tensor]) -> Prequantized:
+    def ordered(name: str) -> QuantizedWeight | None:
+        weight = source.matrices[name]()
+        return weight.rows(orders[name]) if weight and name in orders else weight
+
+    return replace(source, matrices={name: partial(ordered, name) for name in source.matrices})
 
 
 @contextmanager

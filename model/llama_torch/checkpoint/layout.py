@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from llama_torch.checkpoint.architecture import DTYPE_NAMES
-from llama_torch.checkpoint.stored import StoredTensors, joined
+from llama_torch.checkpoint.stored import Computed, Stored, StoredTensors, joined
 from llama_torch.config import Config
 from llama_torch.decoder import weight_shapes
 from llama_torch.errors import Error
@@ -24,6 +25,7 @@ _BLOCK = {
     "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
     "down": ["mlp.down_proj"],
 }
+_FUSED_BLOCK = _BLOCK | {"qkv": ["self_attn.qkv_proj"], "gate_up": ["mlp.gate_up_proj"]}
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -34,11 +36,12 @@ def sources(config: Config) -> Iterator[tuple[str, Shapes]]:
         "qkv": [heads * config.head_dim for heads in (config.heads, config.kv_heads, config.kv_heads)],
         "gate_up": [config.ffn_size] * 2,
     }
+    block, rows = (_FUSED_BLOCK, {}) if config.family == "phi3" else (_BLOCK, rows)
     for name, shape in weight_shapes(config).items():
         module, _, kind = name.rpartition(".")
         if module not in _ENDS:
             layer, _, part = module.rpartition(".")
-            pieces = zip(_BLOCK[part], rows.get(part, shape[:1]), strict=True)
+            pieces = zip(block[part], rows.get(part, shape[:1]), strict=True)
             yield name, {f"model.{layer}.{piece}.{kind}": (count, *shape[1:]) for piece, count in pieces}
         else:
             yield name, {f"{_ENDS[module]}.{kind}": tuple(shape)}
@@ -83,7 +86,27 @@ def check_weights(config: Config, weights: StoredTensors, source: str) -> Config
 
 def fuse(config: Config, weights: StoredTensors) -> StoredTensors:
     """Checked weights under the decoder's names."""
-    return {name: joined([weights[piece] for piece in pieces]) for name, pieces in sources(config)}
+    fused = {name: joined([weights[piece] for piece in pieces]) for name, pieces in sources(config)}
+    return fused | {name: _reordered(fused[name], order) for name, order in row_orders(config).items()}
+
+
+def row_orders(config: Config) -> dict[str, Tensor]:
+    """The weights whose rows the decoder takes in another order than the checkpoint's, each with that order.
+
+    Our RoPE pairs each value of a head with the one half a head later. A model that rotates only the start of a head
+    pairs values within that start, so its Q and K are rearranged alike, which leaves their products as they were.
+    """
+    if config.rotary_dim == config.head_dim:
+        return {}
+    rows = torch.arange((config.heads + 2 * config.kv_heads) * config.head_dim).view(-1, config.head_dim)
+    q_and_k, v = rows[: -config.kv_heads], rows[-config.kv_heads :]
+    halves = [part.unflatten(1, (2, -1)) for part in q_and_k.tensor_split([config.rotary_dim], dim=1)]
+    order = torch.cat([torch.cat(halves, dim=2).flatten(), v.flatten()])
+    return {f"layers.{layer}.qkv.weight": order for layer in range(config.layers)}
+
+
+def _reordered(weight: Stored, order: Tensor) -> Stored:
+    return Computed(weight.shape, weight.dtype, lambda: weight.load()[order])
 
 
 def _type_name(dtype: torch.dtype) -> str:

@@ -42,12 +42,13 @@ class Normed:
 
 @dataclass
 class Projected:
-    """`norm(x) @ weight.T + bias`, for the residual add, SwiGLU, RoPE or cast that follows."""
+    """`scale * (norm(x) @ weight.T + bias)`, for the residual add, SwiGLU, RoPE or cast that follows."""
 
     x: Tensor
     norm: Norm | None
     weight: Weight
     bias: Tensor | None
+    scale: float = 1.0  # only before a residual add or a cast
 
     @property
     def few_rows(self) -> bool:
@@ -56,17 +57,18 @@ class Projected:
 
     def compute(self, dtype: torch.dtype | None = None) -> Tensor:
         if self.few_rows:
-            return linear.linear(self.x, self.weight, self.bias, self.norm, dtype=dtype)
+            return linear.linear(self.x, self.weight, self.bias, self.norm, dtype=dtype, scale=self.scale)
         x = self.x if self.norm is None else Normed(self.x, self.norm).compute()
         weight = self.weight if isinstance(self.weight, Tensor) else dequantize(self.weight, x.dtype)
-        return F.linear(x, weight, self.bias).to(dtype or x.dtype)
+        y = F.linear(x, weight, self.bias).to(dtype or x.dtype)
+        return y if self.scale == 1 else y.mul_(self.scale)
 
     def float(self) -> Tensor:
         return self.compute(torch.float32)
 
     def __radd__(self, residual: "Tensor | Summed") -> "Tensor | Summed":
         if self.few_rows:
-            return linear.linear(self.x, self.weight, self.bias, self.norm, computed(residual))
+            return linear.linear(self.x, self.weight, self.bias, self.norm, computed(residual), scale=self.scale)
         return Summed(computed(residual), self.compute())
 
     def split(self, widths: list[int], dim: int) -> list["Heads"]:

@@ -22,10 +22,14 @@ class LinearLayer(Protocol):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def linear_kernel(p: Product, rows: tl.tensor, residual: tl.tensor, out: tl.tensor, OVERLAP: tl.constexpr) -> None:
+def linear_kernel(
+    p: Product, rows: tl.tensor, residual: tl.tensor, out: tl.tensor, SCALE: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
     features = tl.program_id(0) * p.features + tl.arange(0, p.features)
     y, tokens, live = multiply(p, rows, features, OVERLAP)
     places, live = tokens * p.w.outputs + features[None, :], live & (features[None, :] < p.w.outputs)
+    if SCALE != 1:
+        y *= SCALE
     if residual is not None:
         y += tl.load(residual + places, live, 0.0).to(tl.float32)
     tl.store(out + places, y, live)
@@ -38,11 +42,12 @@ def linear(
     norm: NormLayer | None = None,
     residual: Tensor | None = None,
     dtype: torch.dtype | None = None,
+    scale: float = 1.0,
 ) -> Tensor:
-    """`residual + norm(x) @ weight.T + bias`."""
+    """`residual + scale * (norm(x) @ weight.T + bias)`."""
     product, grid, options = plan(x, norm, weight, bias)
     out = x.new_empty(*x.shape[:-1], weight.shape[0], dtype=dtype)
-    launch(linear_kernel, grid, product, x.shape[:-1].numel(), residual, out, **options)
+    launch(linear_kernel, grid, product, x.shape[:-1].numel(), residual, out, SCALE=scale, **options)
     return out
 
 

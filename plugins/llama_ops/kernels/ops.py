@@ -17,6 +17,7 @@ from llama_ops.reference import Ops, Step
 
 # PyTorch prefers cuDNN on an H100, and cuDNN builds a new plan for every length of prompt.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_NO_TABLES: Any = (None, None)  # of a layer without RoPE
 
 
 def _flash_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, span: int) -> Tensor:
@@ -31,7 +32,7 @@ def _flash_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, span: int) -> 
 
 def _check_fusable(q: Heads, k: Heads, v: Heads) -> None:
     in_order = all(each.source is q.source and each.piece == piece for piece, each in enumerate((q, k, v)))
-    rotated_alike = q.tables and k.tables and all(map(operator.is_, q.tables, k.tables))
+    rotated_alike = all(map(operator.is_, q.tables or _NO_TABLES, k.tables or _NO_TABLES))
     normed_alike = (q.norm and q.norm.epsilon) == (k.norm and k.norm.epsilon)
     if not (in_order and rotated_alike and normed_alike and not (v.norm or v.tables)):
         raise NotImplementedError("The kernels take Q, K and V from one product, and treat only Q and K, both alike")
@@ -67,6 +68,9 @@ class KernelOps(Ops):
             return replace(x, tables=(cos, sin))
         return rope.rope(computed(x), cos, sin, positions.contiguous(), heads)
 
+    def scale(self, x: Any, factor: float) -> Any:
+        return replace(x, scale=x.scale * factor) if isinstance(x, Projected) else computed(x) * factor
+
     def swiglu(self, gate_up: Any, activation: str) -> Tensor:
         if isinstance(gate_up, Projected) and gate_up.few_rows:
             return linear.gated(gate_up.x, gate_up.norm, gate_up, activation)
@@ -87,7 +91,7 @@ class KernelOps(Ops):
         window: int,
     ) -> tuple[Tensor, Tensor, Tensor]:
         _check_fusable(q, k, v)
-        qkv, step = q.source, Step(positions.contiguous(), key_positions, *q.tables)
+        qkv, step = q.source, Step(positions.contiguous(), key_positions, *(q.tables or _NO_TABLES))
         if qkv.few_rows and not q.norm:  # a head's norm needs more features than one program has
             q = linear.project_and_cache(qkv.x, qkv.norm, qkv, step, k_cache, v_cache, heads)
         else:

@@ -27,7 +27,7 @@ def rotate_and_store(
     head: tl.tensor,
     index: tl.tensor,
     live: tl.tensor,
-    cos: tl.tensor,
+    cos: tl.tensor,  # None in a layer without RoPE, as is `sin`
     sin: tl.tensor,
     positions: tl.tensor,
     k_cache: tl.tensor,
@@ -40,9 +40,11 @@ def rotate_and_store(
     DIM: tl.constexpr,
 ) -> None:
     position = tl.load(positions + token)
-    cosine = tl.load(cos + position * (DIM // 2) + index, index < DIM // 2, 0.0).to(tl.float32)
-    sine = tl.load(sin + position * (DIM // 2) + index, index < DIM // 2, 0.0).to(tl.float32)
-    low, high = first * cosine - second * sine, second * cosine + first * sine
+    low, high = first, second
+    if cos is not None:
+        cosine = tl.load(cos + position * (DIM // 2) + index, index < DIM // 2, 0.0).to(tl.float32)
+        sine = tl.load(sin + position * (DIM // 2) + index, index < DIM // 2, 0.0).to(tl.float32)
+        low, high = first * cosine - second * sine, second * cosine + first * sine
     _store_pair(q + (token * HEADS + head) * DIM + index, low, high, live & (head < HEADS), DIM)
     if KV_HEADS > 0:
         kv_head = (token // count).to(tl.int64) * KV_HEADS + head % KV_HEADS  # KV_HEADS divides HEADS
