@@ -9,10 +9,11 @@ from tokenizers import AddedToken, Tokenizer, models, processors
 
 from llama_torch.checkpoint.fields import Fields
 from llama_torch.checkpoint.folder import Folder
-from llama_torch.checkpoint.vocabularies import SPACE, from_model_file, from_vocab_and_merges, mark_spaces
+from llama_torch.checkpoint.vocabularies import SPACE, from_model_file, from_tekken, from_vocab_and_merges, mark_spaces
 from llama_torch.errors import Error
 
 SETTINGS = "tokenizer_config.json"
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")  # the first that is there counts
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast", "CodeLlamaTokenizer", "CodeLlamaTokenizerFast")
@@ -20,7 +21,7 @@ _LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast", "CodeLlamaTokenizer", 
 
 def read_tokenizer(folder: Folder, family: str) -> tuple[Tokenizer, dict[str, str]] | None:
     """The tokenizer and its special tokens by role, such as bos_token; None if the folder has no vocabulary."""
-    path = folder.find("tokenizer.json") or folder.find("tokenizer.model") or folder.find("vocab.json")
+    path = next(filter(None, map(folder.find, VOCABULARY_FILES)), None)
     if path is None:
         return None
     settings = folder.fields(SETTINGS)
@@ -37,7 +38,7 @@ def read_tokenizer(folder: Folder, family: str) -> tuple[Tokenizer, dict[str, st
         listed = [*_listed(settings.get("additional_special_tokens")), *_listed(settings.get("extra_special_tokens"))]
         _add_tokens(tokenizer, added, special=[*roles.values(), *listed])
         if path.name != "tokenizer.json":  # which says for itself what surrounds a text
-            bos = settings.flag("add_bos_token", default=path.name == "tokenizer.model")
+            bos = settings.flag("add_bos_token", default=path.name != "vocab.json")
             eos = settings.flag("add_eos_token")
             _surround(tokenizer, roles.get("bos_token") if bos else None, roles.get("eos_token") if eos else None)
     tokenizer.no_truncation()  # left over from training, these would cut and pad prompts
@@ -58,6 +59,8 @@ def _reading(path: Path) -> Iterator[None]:
 def _open_vocabulary(
     folder: Folder, path: Path, settings: Fields, family: str, added: dict[int, AddedToken]
 ) -> tuple[Tokenizer, dict[str, str]]:
+    if path.name == "tekken.json":
+        return from_tekken(path)
     if path.name == "vocab.json":
         if not (merges := folder.find("merges.txt")):
             raise ValueError("merges.txt is missing")

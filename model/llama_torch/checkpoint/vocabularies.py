@@ -1,13 +1,16 @@
-"""Tokenizers built from the files that came before tokenizer.json."""
+"""Tokenizers built from other files than tokenizer.json."""
 
 import base64
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from google.protobuf.message import DecodeError
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from llama_torch.checkpoint.fields import Fields
 
 SPACE = "▁"
 
@@ -28,6 +31,13 @@ _LLAMA_3_NAMED = {
     10: "python_tag",
 }
 LLAMA_3_STOPS = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
+# Those of a tekken.json that lists none, as the first versions did not.
+_TEKKEN_SPECIAL = (
+    *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]"),
+    *("[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]", "[PREFIX]", "[MIDDLE]"),
+    *("[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_CONTENT]"),
+)
+_MOST_TEKKEN_SPECIAL = 100_000
 
 
 def from_model_file(path: Path, renamed: dict[int, str], exact: bool) -> tuple[Tokenizer, dict[str, str]]:
@@ -44,10 +54,32 @@ def from_model_file(path: Path, renamed: dict[int, str], exact: bool) -> tuple[T
 
 
 def from_vocab_and_merges(vocab: Path, merges: Path, qwen: bool) -> Tokenizer:
-    tokenizer = _byte_level(models.BPE.from_file(str(vocab), str(merges)), digits=1 if qwen else None)
+    tokenizer = _byte_level(models.BPE.from_file(str(vocab), str(merges)), _WORDS % 1 if qwen else None)
     if qwen:
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
+
+
+def from_tekken(path: Path) -> tuple[Tokenizer, dict[str, str]]:
+    """Mistral's file. Its special tokens take the first ids, and it lists more tokens than the model has."""
+    fields = Fields.read(path)
+    config, listed = fields.section("config"), fields.typed("special_tokens", list, [])
+    if not listed and config.get("version") not in ("v1", "v2", "v3", "v7"):
+        raise fields.refuse("special_tokens", "Every version after v7 lists them. Download the file again.")
+    named = {token["rank"]: token["token_str"] for token in listed} or dict(enumerate(_TEKKEN_SPECIAL))
+    first = config.count("default_num_special_tokens", least=len(named), most=_MOST_TEKKEN_SPECIAL)
+    special, size = (
+        [named.get(index, f"<SPECIAL_{index}>") for index in range(first)],
+        config.count("default_vocab_size"),
+    )
+    ranks = _ranks((token["token_bytes"], token["rank"]) for token in fields.typed("vocab", list)[: size - first])
+    vocab = {name: index for index, name in enumerate(special)} | {token: first + rank for token, rank in ranks.items()}
+    if len(vocab) != size or sorted(vocab.values()) != list(range(size)):
+        raise ValueError(f"it does not hold the {size:,} different tokens that it states")
+    tokenizer = _byte_level(models.BPE(vocab, _merges(ranks), ignore_merges=True), config.typed("pattern", str))
+    tokenizer.add_special_tokens(special)
+    roles = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    return tokenizer, {role: token for role, token in roles.items() if token in special}
 
 
 def mark_spaces(tokenizer: Tokenizer, prefix: bool, after_special_tokens: bool) -> None:
@@ -104,19 +136,22 @@ def _prepare_as_sentencepiece(tokenizer: Tokenizer, proto: ModelProto, words: li
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(cuts)
 
 
-def _from_tiktoken(data: bytes, renamed: dict[int, str]) -> tuple[Tokenizer, dict[str, str]]:
-    """Each line is a token's bytes in base 64, and its rank."""
+def _ranks(tokens: Iterable[Sequence[Any]]) -> dict[str, int]:
+    """From pairs of a token's bytes in base 64, and its rank."""
     # Byte-level tokenizers write a printable byte as itself, and the others as the characters from 256 on.
     printable = {ord(letter) for letter in pre_tokenizers.ByteLevel.alphabet()}
     letters = {byte: 256 + index for index, byte in enumerate(sorted(set(range(256)) - printable))}
+    return {base64.b64decode(token).decode("latin-1").translate(letters): int(rank) for token, rank in tokens}
+
+
+def _from_tiktoken(data: bytes, renamed: dict[int, str]) -> tuple[Tokenizer, dict[str, str]]:
     try:
-        lines = [line.split() for line in data.splitlines() if line.strip()]
-        vocab = {base64.b64decode(token).decode("latin-1").translate(letters): int(rank) for token, rank in lines}
+        vocab = _ranks(line.split() for line in data.splitlines() if line.strip())
     except ValueError:
         vocab = {}
     if len(vocab) < 256:
         raise ValueError("it is neither a SentencePiece model nor a tiktoken vocabulary")
-    tokenizer = _byte_level(models.BPE(vocab, _merges(vocab), ignore_merges=True), digits=3)
+    tokenizer = _byte_level(models.BPE(vocab, _merges(vocab), ignore_merges=True), _WORDS % 3)
     reserved = (f"reserved_special_token_{number}" for number in range(256))
     names = [f"<|{_LLAMA_3_NAMED.get(index) or next(reserved)}|>" for index in range(256)]
     names = [renamed.get(index, name) for index, name in enumerate(names, start=len(vocab))]
@@ -134,11 +169,11 @@ def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
     return sorted(merges, key=lambda pair: (ranks["".join(pair)], -len(pair[0]), -len(pair[1])))
 
 
-def _byte_level(model: models.BPE, digits: int | None) -> Tokenizer:
-    """Without `digits`, words are cut as GPT-2 cuts them."""
+def _byte_level(model: models.BPE, words: str | None) -> Tokenizer:
+    """Without a pattern for `words`, they are cut as GPT-2 cuts them."""
     tokenizer = Tokenizer(model)
-    steps = [pre_tokenizers.Split(Regex(_WORDS % digits), "isolated")] if digits else []
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not digits)
+    steps = [pre_tokenizers.Split(Regex(words), "isolated")] if words else []
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not words)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
