@@ -23,6 +23,20 @@ def _llama3(factor):
     return {"rope_type": "llama3", "factor": factor, **bands, "original_max_position_embeddings": 8192}
 
 
+def _longrope(pairs):
+    """The published divisors, for which these stand in, change no shape."""
+    factors = {"short_factor": [1.0] * pairs, "long_factor": [1.0 + pair for pair in range(pairs)]}
+    return {"rope_scaling": {"type": "longrope", **factors}, "sliding_window": 262144}
+
+
+_PHI4_MINI = {"model_type": "phi3", "partial_rotary_factor": 0.75, **_longrope(48)}
+_GRANITE = {
+    "model_type": "granite",
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.015625,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 8.0,
+}
 _LINEAR = {"type": "linear", "factor": 4.0}
 _TIED = {"tie_word_embeddings": True}
 
@@ -44,6 +58,9 @@ PUBLISHED = {
     "mistral-7b-v0.1": _shape(32, 4096, 32, 8, 14336, 32000, 32768, 1e4, model_type="mistral", sliding_window=4096),
     "qwen2.5-0.5b": _shape(24, 896, 14, 2, 4864, 151936, 32768, 1e6, model_type="qwen2", **_TIED),
     "qwen3-0.6b": _shape(28, 1024, 16, 8, 3072, 151936, 40960, 1e6, model_type="qwen3", head_dim=128, **_TIED),
+    "phi-3-mini-4k": _shape(32, 3072, 32, 32, 8192, 32064, 4096, 1e4, model_type="phi3", sliding_window=2047),
+    "phi-4-mini": _shape(32, 3072, 24, 8, 8192, 200064, 131072, 1e4, **_PHI4_MINI, **_TIED),
+    "granite-3.3-2b": _shape(40, 2048, 32, 8, 8192, 49159, 131072, 1e7, **_GRANITE, **_TIED),
     "yi-6b": _shape(32, 4096, 32, 4, 11008, 64000, 4096, 5e6),
     "deepseek-coder-1.3b": _shape(24, 2048, 16, 16, 5504, 32256, 16384, 1e5, rope_scaling=_LINEAR),
 }

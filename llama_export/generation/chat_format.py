@@ -13,6 +13,7 @@ from llama_export.generation.chat import ChatEncoder, checked_json
 from llama_export.generation.messages import (
     RESULT_TAGS,
     as_plain_turns,
+    calls_as_words,
     shorten_ids,
     tidied,
     uses_tools,
@@ -65,6 +66,8 @@ class ChatFormat:
             shorten_ids(messages)
         if self._lists_tools:  # a template that is only for tools may go through them unchecked
             variables["tools"] = tools if calls else [] if self._setup.tool_template else None
+            if self._drops_calls:
+                messages = [calls_as_words(message, self._tool_format) for message in messages]
         elif not self._writes_calls and any("tool_calls" in message for message in messages):
             messages = as_plain_turns(messages, self._tool_format)
         if calls and not self._lists_tools:
@@ -120,6 +123,12 @@ class ChatFormat:
     @cached_property
     def _lists_tools(self) -> bool:
         return _NAME in self._render(_ASKED, tools=_TOOLS)
+
+    @cached_property
+    def _drops_calls(self) -> bool:
+        """SmolLM3's and Granite's list the tools, but write only the content of the assistant's turns."""
+        answered = self._render(_ANSWERED, tools=_TOOLS)
+        return bool(answered) and _WORDS not in answered
 
     @property
     def _writes_calls(self) -> bool:

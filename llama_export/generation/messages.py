@@ -93,12 +93,16 @@ def as_plain_turns(messages: Sequence[Message], format: ToolFormat) -> list[Mess
             result = result.join(RESULT_TAGS)
             earlier = turns.pop()["content"].removesuffix(_GO_ON) if before and before["role"] == "tool" else ""
             turns.append({"role": "user", "content": f"{earlier}{result}\n{_GO_ON}"})
-        elif message["role"] == "assistant" and "tool_calls" in message:
-            calls = format.write(call["function"] for call in message["tool_calls"])
-            turns.append({"role": "assistant", "content": content + calls})
         else:
-            turns.append(message)
+            turns.append(calls_as_words(message, format))
     return turns
+
+
+def calls_as_words(message: Message, format: ToolFormat) -> Message:
+    if message["role"] != "assistant" or "tool_calls" not in message:
+        return message
+    calls = format.write(call["function"] for call in message["tool_calls"])
+    return {"role": "assistant", "content": message["content"] + calls}
 
 
 def with_instructions(messages: list[Message], tools: Sequence[Any], format: ToolFormat, system: bool) -> list[Message]:

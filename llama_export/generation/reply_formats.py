@@ -38,7 +38,7 @@ class ToolFormat:
         return self.opening + self.lead + (self.between or "").join(calls) + self.end
 
 
-HERMES = ToolFormat(  # and Qwen
+HERMES = ToolFormat(  # and Qwen and SmolLM3
     '<tool_call>{"name":', "<tool_call>", "\n", between="\n</tool_call>\n<tool_call>\n", end="\n</tool_call>"
 )
 SMOLLM2 = ToolFormat('<tool_call>[{"name":', "<tool_call>", "[", between=", ", end="]</tool_call>")
@@ -55,7 +55,8 @@ LLAMA_3 = ToolFormat(  # its template takes back only one call in a turn
     ),
     bare=True,
 )
-TOOL_FORMATS = (HERMES, SMOLLM2, MISTRAL, MISTRAL_2025, LLAMA_3)
+GRANITE = ToolFormat("<|tool_call|>followedbyaJSONlist", "<|tool_call|>", "[", between=", ", end="]")
+TOOL_FORMATS = (HERMES, SMOLLM2, MISTRAL, MISTRAL_2025, LLAMA_3, GRANITE)
 
 # Models that were trained to call tools, though their templates take none: words of the template, and the hidden size.
 # SmolLM2's smaller sizes have the same template, and no such training.

@@ -14,7 +14,8 @@ from llama_export.package.runtimes import Runtime
 
 Json = dict[str, Any]
 
-_TYPES = {"ministral": "mistral"}  # they differ only in their windows, which are in the graph
+# What sets these apart is in the graph, and a runtime that knew the family might apply it a second time.
+_TYPES = {"ministral": "mistral"} | dict.fromkeys(("phi3", "smollm3", "granite"), "llama")
 _RENAMED = {"min_tokens": "min_new_tokens", "stop": "stop_strings"}  # transformers' names for our options
 _GENAI_SEARCH = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "no_repeat_ngram_size")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from llama_torch.checkpoint.fields import Fields
 from llama_torch.checkpoint.files import open_file
 from llama_torch.checkpoint.folder import ADAPTER_CONFIG, CONFIG, Folder, open_folder
+from llama_torch.checkpoint.names import policy_weights, unwrapped
 from llama_torch.checkpoint.stored import StoredTensors
 from llama_torch.errors import Error
 
@@ -112,7 +113,7 @@ class Adapter:
         if not path:
             raise Error(f"{self.folder} has no adapter_model.safetensors or adapter_model.bin. Copy the whole adapter.")
         modules: dict[str, StoredTensors] = defaultdict(dict)
-        for name, tensor in open_file(path).items():
+        for name, tensor in policy_weights(open_file(path), str(self.folder)).items():
             if not (match := _TENSOR.fullmatch(name)):
                 raise Error(f"{path} holds {name}, which is no part of a LoRA adapter. Merge it with PEFT first.")
             if not any(mark in name for mark in _TRAINING_STATE):
@@ -144,7 +145,8 @@ class Adapter:
         """Where a module's value stands: under the first pattern that matches it, or else under the general key."""
         patterns = self.options.section(patterns_key)
         try:
-            pattern = next((text for text in patterns.values if re.fullmatch(rf"(.*\.)?({text})", module)), None)
+            matching = (text for text in patterns.values if re.fullmatch(rf"(.*\.)?({unwrapped(text)})", module))
+            pattern = next(matching, None)
         except re.error as cause:
             raise self.options.refuse(patterns_key, f"Its keys must be regular expressions ({cause}).") from None
         return (self.options, key) if pattern is None else (patterns, pattern)

@@ -11,6 +11,8 @@ from llama_torch.config import Config
 from llama_torch.errors import Error
 from llama_torch.text import TextSetup
 
+_DEFAULT_STOPS = {"phi3": 32000, "smollm3": 128001}  # transformers', where they are not LLaMA's
+
 
 def read_text_setup(config: Config, base: Folder, adapter: Folder | None = None) -> TextSetup:
     """An adapter's own files win over its base's: training often adds tokens or changes the template."""
@@ -28,7 +30,7 @@ def read_text_setup(config: Config, base: Folder, adapter: Folder | None = None)
         ends = [special_tokens.get("eos_token"), *(LLAMA_3_STOPS if meta else ())]
         stops += [token_id for token in ends if token and (token_id := tokenizer.token_to_id(token)) is not None]
     if not stops and "eos_token_id" not in model.values and not config.family.startswith("qwen") and not meta:
-        stops = [2]  # transformers' default
+        stops = [_DEFAULT_STOPS.get(config.family, 2)]
 
     templated = next(filter(_chat_template, folders), base)
     return TextSetup(
