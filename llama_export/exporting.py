@@ -85,6 +85,7 @@ def export(
         text=Text.of(text),
         quantization={"format": stored} if stored else None,
         plugins=plugins,
+        hidden_output=True,
         versions={name: version(name) for name in ("llama-export", "torch", "onnx", "onnxscript")},
     )
     check_context(config, manifest.max_context)

@@ -14,7 +14,7 @@ from llama_torch.config import Config
 Ints = NDArray[np.int64]
 
 INPUT_IDS, POSITIONS, KEY_POSITIONS, LOGIT_ROWS = "input_ids", "positions", "key_positions", "logit_rows"
-LOGITS, NEXT_TOKENS = "logits", "next_tokens"
+LOGITS, NEXT_TOKENS, HIDDEN = "logits", "next_tokens", "hidden"
 
 
 class CallShape(NamedTuple):
@@ -58,9 +58,15 @@ INPUTS = (
 )
 OUTPUTS = (
     Port(NEXT_TOKENS, "int64", ("batch", "rows")),  # the greedy choice
-    Port(LOGITS, "fp32", ("batch", "rows", "vocab_size")),  # last, so that a copy of the results can stop short of it
+    Port(LOGITS, "fp32", ("batch", "rows", "vocab_size")),
+    Port(HIDDEN, "fp32", ("batch", "rows", "hidden_size")),  # what the head multiplies: the states after the final norm
 )
 STEP_INPUTS = {port.name: port.axes for port in INPUTS}
+
+
+def outputs(hidden: bool) -> tuple[Port, ...]:
+    """Those of one graph, other than the cache. `hidden` is the manifest's `hidden_output`."""
+    return tuple(port for port in OUTPUTS if hidden or port.name != HIDDEN)
 
 
 def step_inputs(sequence: Sequence[int], rows: range) -> dict[str, np.ndarray]:

@@ -40,6 +40,7 @@ class Manifest:
     text: Text
     quantization: dict[str, Any] | None = None
     plugins: bool = False
+    hidden_output: bool = False  # whether the graph gives hidden states; those of formats 1 and 2 do not
     engine: dict[str, Any] | None = None  # the library, version and GPUs that the engine was built with and for
     versions: dict[str, str] = field(default_factory=dict)
     files: dict[str, int] = field(default_factory=dict)  # each file's size in bytes

@@ -16,6 +16,7 @@ from llama_torch.config import Config
 ALIGNMENT = 256  # of every address that TensorRT is given
 ELEMENTS = {"int64": np.dtype("i8"), "fp32": np.dtype("f4"), "fp16": np.dtype("f2"), "bf16": np.dtype(bfloat16)}
 CONSTANTS, INPUTS, RESULTS, CACHE = "constants", "inputs", "results", "cache"  # the blocks of memory
+_SMALL_GAP = 8192  # bytes that cost less to copy than a second copy does to start
 
 
 class Tensor(NamedTuple):
@@ -50,7 +51,7 @@ class Binder:
         self._longest = CallShape(1, limits.max_chunk, limits.max_context, limits.max_chunk)
         widest = CallShape(limits.max_batch, 1, limits.max_context, 1)
         self._spans: dict[Port, tuple[str, slice]] = {}  # each port's block, and its bytes there
-        for port in (*contract.INPUTS, *contract.OUTPUTS):
+        for port in (*contract.INPUTS, *contract.outputs(limits.hidden)):
             block = CONSTANTS if port.constant else INPUTS if port.fill else RESULTS
             start = self.sizes[block]
             self.sizes[block] += _aligned(max(self._bytes(port, self._longest), self._bytes(port, widest)))
@@ -66,15 +67,20 @@ class Binder:
     def write_inputs(self, call: Call) -> None:
         self._write(INPUTS, call)
 
-    def result_bytes(self, shape: CallShape, logits: bool) -> int:
-        """How much of its block `results` reads."""
-        last = contract.OUTPUTS[-1]  # the logits
-        return self._spans[last][1].start + (self._bytes(last, shape) if logits else 0)
+    def result_spans(self, shape: CallShape, logits: bool, hidden: bool) -> list[slice]:
+        """The bytes of its block that `results` reads. Neighbours with little between them are one span."""
+        spans: list[slice] = []
+        for port in self._wanted(logits, hidden):
+            start = self._spans[port][1].start
+            stop = start + self._bytes(port, shape)
+            if spans and start - spans[-1].stop <= _SMALL_GAP:
+                start = spans.pop().start
+            spans.append(slice(start, stop))
+        return spans
 
-    def results(self, shape: CallShape, logits: bool) -> StepOutput:
+    def results(self, shape: CallShape, logits: bool, hidden: bool) -> StepOutput:
         """Views of the host's block, as [B, rows, ...]. Each output has the name of its field."""
-        wanted = (port for port in contract.OUTPUTS if logits or port.name != contract.LOGITS)
-        return StepOutput(**{port.name: self._view(port, shape) for port in wanted})
+        return StepOutput(**{port.name: self._view(port, shape) for port in self._wanted(logits, hidden)})
 
     def tensors(self, shape: CallShape) -> Iterator[Tensor]:
         """Everything to bind for a call."""
@@ -97,6 +103,9 @@ class Binder:
         """Where a slot begins in each cache tensor."""
         first = self._addresses[CACHE] + slot * self._slot
         return range(first, first + self.sizes[CACHE], self._cache_tensor)
+
+    def _wanted(self, logits: bool, hidden: bool) -> list[Port]:
+        return [port for port in contract.outputs(hidden) if logits or port.name != contract.LOGITS]
 
     def _write(self, block: str, call: Call) -> None:
         for port in contract.INPUTS:

@@ -64,14 +64,15 @@ class Limits:
     @classmethod
     def of(cls, manifest: Manifest) -> "Limits":
         chunk = manifest.engine["max_chunk"] if manifest.engine else longest_chunk(manifest.max_context)
-        return cls(manifest.config.vocab_size, manifest.max_context, manifest.max_batch, chunk)
+        sizes = manifest.config.vocab_size, manifest.max_context, manifest.max_batch, chunk
+        return cls(*sizes, hidden=manifest.hidden_output)
 
     def check(self, step: Step) -> None:
         """Runtimes take a bad step without a word, and then read or write any address."""
         if len({segment.slot for segment in step.segments}) != max(len(step.segments), 1):
             raise ValueError("A step needs at least one segment, and at most one for each slot")
         if step.hidden and not self.hidden:
-            raise ValueError("This backend does not give hidden states")
+            raise ValueError("This artifact's graph does not give hidden states. Export the model again.")
         for slot, start, tokens, rows in step.segments:
             if not (0 <= rows <= len(tokens) and 1 <= len(tokens) <= self.max_chunk):
                 raise ValueError(

@@ -7,7 +7,10 @@ from itertools import chain, islice
 
 import numpy as np
 
+from llama_export.artifact.contract import OUTPUTS, CallShape
+from llama_export.backends.binder import ELEMENTS
 from llama_export.backends.protocol import Ints, Limits, OpTiming, Segment, Step, StepOutput
+from llama_torch.config import Config
 from llama_torch.errors import Error
 
 
@@ -16,14 +19,19 @@ class RectangularBackend(ABC):
 
     name: str
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, config: Config, limits: Limits) -> None:
         self.limits = limits
+        self._no_rows: dict[str, np.ndarray] = {
+            port.name: np.empty(port.shape(CallShape(1, 0, 0, 0), config)[1:], ELEMENTS[port.dtype]) for port in OUTPUTS
+        }
         self._filled = [0] * limits.max_batch  # the rows of each slot that a later step may need
         self._suspect: dict[int, int] = {}  # the slots that may hold NaN, and the row at which it would end
         self._calls: list[int] | None = None  # while ops are timed, how many calls each step made
 
     @abstractmethod
-    def call(self, tokens: Ints, lengths: Ints, first_slot: int = 0, keep: int = 1, logits: bool = True) -> StepOutput:
+    def call(
+        self, tokens: Ints, lengths: Ints, first_slot: int = 0, keep: int = 1, logits: bool = True, hidden: bool = False
+    ) -> StepOutput:
         """Append `tokens` [B, S] to the slots from `first_slot` on, after the `lengths` [B] tokens that they hold.
 
         B or S is 1. Results are for the last `keep` tokens of each row, as [B, keep, ...].
@@ -46,29 +54,24 @@ class RectangularBackend(ABC):
             if segment.start < self._suspect.get(segment.slot, 0):  # masking cannot hide a NaN: 0 x NaN is NaN
                 self._zero_rows(segment.slot, segment.start, self._suspect[segment.slot])
                 del self._suspect[segment.slot]
-        choices, logits = {}, {}
         groups = list(self._groups(step.segments))
         if self._calls is not None:
             self._calls.append(len(groups))
+        wanted = [name for name in StepOutput._fields if getattr(step, name, True)]
+        results: dict[int, dict[str, np.ndarray]] = {}  # by slot
         for group in groups:
-            keep = max(int(group[0].rows), 1)
-            output = self._watched_call(group, keep, step.logits and any(s.rows for s in group))
+            seen = any(segment.rows for segment in group)
+            output = self._watched_call(group, max(int(group[0].rows), 1), step.logits and seen, step.hidden and seen)
+            arrays = {name: getattr(output, name) for name in wanted}
             if group == list(step.segments) and all(s.rows for s in group):  # nothing to reorder, so no copy
-                scores = output.logits if step.logits else None
-                return StepOutput(
-                    output.next_tokens.reshape(-1), None if scores is None else scores.reshape(len(group) * keep, -1)
-                )
+                return StepOutput(**{name: array.reshape(-1, *array.shape[2:]) for name, array in arrays.items()})
             for index, segment in enumerate(group):
                 if segment.rows:
-                    choices[segment.slot] = output.next_tokens[index].copy()
-                    if output.logits is not None:
-                        logits[segment.slot] = output.logits[index].copy()
-        slots = [segment.slot for segment in step.segments if segment.rows]
-        chosen = np.concatenate([np.empty(0, np.int64), *map(choices.__getitem__, slots)])
-        if not step.logits:
-            return StepOutput(chosen)
-        no_rows = np.empty((0, self.limits.vocab_size), np.float32)
-        return StepOutput(chosen, np.concatenate([no_rows, *map(logits.__getitem__, slots)]))
+                    results[segment.slot] = {name: array[index].copy() for name, array in arrays.items()}
+        in_order = [results[segment.slot] for segment in step.segments if segment.rows]
+        return StepOutput(
+            **{name: np.concatenate([self._no_rows[name], *(each[name] for each in in_order)]) for name in wanted}
+        )
 
     def warm_up(self) -> None:  # noqa: B027 - most runtimes have nothing to prepare
         pass
@@ -93,7 +96,7 @@ class RectangularBackend(ABC):
         remaining = iter(calls)
         steps += [list(chain.from_iterable(islice(remaining, count))) for count in counts]
 
-    def _watched_call(self, group: list[Segment], keep: int, logits: bool) -> StepOutput:
+    def _watched_call(self, group: list[Segment], keep: int, logits: bool, hidden: bool) -> StepOutput:
         """Note each slot in which the call may have left NaN. Without logits, the sign is what an argmax makes of it.
 
         A false alarm costs only some zeroing, the next time that the slot is rolled back.
@@ -102,7 +105,7 @@ class RectangularBackend(ABC):
         lengths = np.array([segment.start for segment in group], np.int64)
         sound = [False] * len(group)
         try:
-            output = self.call(tokens, lengths, group[0].slot, keep, logits)
+            output = self.call(tokens, lengths, group[0].slot, keep, logits, hidden)
             if output.logits is None:
                 sound = [0 < token < self.limits.vocab_size for token in output.next_tokens[:, -1].tolist()]
             else:

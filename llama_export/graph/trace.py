@@ -55,12 +55,15 @@ def trace(config: Config, dtype: torch.dtype, capacity: int) -> ir.Model:
         updated += pair
     (logits,) = call("head", head, x, logit_rows)
     next_tokens = op("ArgMax", logits, axis=-1, keepdims=0)
+    final_norm = next(node for node in reversed(op.nodes) if node.op_type == "RMSNorm")
+    hidden = op("Cast", final_norm.outputs[0], to=ir.DataType.FLOAT)
 
     _declare(logits, contract.LOGITS, ir.DataType.FLOAT, ["batch", "rows", config.vocab_size])
     _declare(next_tokens, contract.NEXT_TOKENS, ir.DataType.INT64, ["batch", "rows"])
+    _declare(hidden, contract.HIDDEN, ir.DataType.FLOAT, ["batch", "rows", config.hidden_size])
     for value, (_, name) in zip(updated, contract.cache_names(config), strict=True):
         _declare(value, name, element, cache_shape)
-    return make_model(op, inputs + cache, [logits, next_tokens, *updated], weights.values())
+    return make_model(op, inputs + cache, [logits, next_tokens, *updated, hidden], weights.values())
 
 
 def _declare(value: ir.Value, name: str, dtype: ir.DataType, shape: Sequence[int | str]) -> None:

@@ -48,7 +48,9 @@ def packaged_graph(artifact: Path, config: Config) -> ir.Model:
     op = Builder()
     op.scope = "padding"
     step = {ours[name]: value for name, value in _unpadded(op, token_ids, mask).items()}
-    logits, _, *present = replay(op, traced, step | dict(zip(caches, past, strict=True)) | weights, FUSED)
+    results = replay(op, traced, step | dict(zip(caches, past, strict=True)) | weights, FUSED)
+    by_name = {value.name: value for value in results}
+    logits, present = by_name[contract.LOGITS], [by_name[name] for _, name in contract.cache_names(config)]
     logits.name, logits.shape = LOGITS, ir.Shape([_BATCH, _NEW, config.vocab_size])
     for value, name in zip(present, cache_names(PRESENT, config), strict=True):
         value.name, value.shape = name, cache_shape(_TOTAL)

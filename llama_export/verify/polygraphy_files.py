@@ -32,6 +32,8 @@ def save_tensors(
     *inner, logits = results
     inputs = contract.step_inputs(tokens, range(len(tokens)))
     outputs = {contract.LOGITS: results[logits].numpy(), contract.NEXT_TOKENS: results[logits].argmax(-1).numpy()}
+    if manifest.hidden_output:
+        outputs[contract.HIDDEN] = results[inner[-1]].numpy()
     shape = contract.cache_shape(manifest.config, 1, manifest.max_context)
     empty = np.zeros(shape, np.float16 if manifest.dtype == "fp16" else np.float32)
     for (before, after), written in zip(contract.cache_names(manifest.config), caches, strict=True):

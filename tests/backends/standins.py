@@ -131,14 +131,17 @@ class _Graph:
         self.machine, self.manifest = machine, manifest
         self.pairs = contract.cache_names(manifest.config)
         self.inputs = [*contract.STEP_INPUTS, *(before for before, _ in self.pairs)]
-        self.outputs = [contract.LOGITS, contract.NEXT_TOKENS, *(after for _, after in self.pairs)]
+        self.outputs = [
+            *(port.name for port in contract.outputs(manifest.hidden_output)),
+            *(after for _, after in self.pairs),
+        ]
         cpu = CpuBackend(folder, manifest, session_options(1))
         self._session, self._computed_in = cpu.session, cpu.cache.dtype
 
     def element(self, name):
         if name in (*contract.STEP_INPUTS, contract.NEXT_TOKENS):
             return np.int64
-        return np.float32 if name == contract.LOGITS else _ELEMENTS[self.manifest.dtype]
+        return np.float32 if name in (contract.LOGITS, contract.HIDDEN) else _ELEMENTS[self.manifest.dtype]
 
     def check(self, shapes, addresses):
         assert set(shapes) >= set(self.inputs), "an input has no shape"

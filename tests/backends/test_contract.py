@@ -150,6 +150,19 @@ def test_the_greedy_choice_needs_no_logits(subject):
         assert (subject.backend.step(Step(segments, logits=False)).next_tokens == chosen).all()
 
 
+def test_hidden_states_are_what_the_head_multiplies(subject, tiny, expected):
+    head = tiny.oracle.lm_head.weight.detach().float().numpy()
+    for segments, places in [
+        ([part(0, 0, 9, rows=3)], ([0, 0, 0], [6, 7, 8])),
+        ([part(2, 0, 1, 2), part(1, 0, 40, 1, rows=2), part(0, 9, 10)], ([2, 1, 1, 0], [0, 38, 39, 9])),
+    ]:
+        _, logits, hidden = subject.backend.step(Step(segments, logits=False, hidden=True))
+        assert logits is None and hidden.dtype == np.float32
+        assert kl(expected[places], hidden @ head.T).max() < MOST_NATS[subject.manifest.dtype]
+    assert subject.backend.step(Step([part(0, 0, 5, rows=0)], hidden=True)).hidden.shape == (0, 64)
+    assert subject.backend.step(Step([part(0, 0, 5)])).hidden is None
+
+
 def test_ops_are_timed_step_by_step_and_the_cache_carries_on(subject):
     if subject.kind == "torch":
         with pytest.raises(Error, match="cannot time its ops"), subject.backend.timing_ops():

@@ -55,7 +55,10 @@ def test_a_decode_step_is_one_replay_and_one_wait_with_no_allocation(on_standin,
         assert machine.calls == {"launch": 10, "synchronize": 10}
         assert max(moved) <= 10 * 3 * 8 * backend.limits.max_chunk
         step(backend, 19, logits=True)
-        assert machine.calls["downloaded bytes"] == moved[1] // 10 + 4 * backend.limits.vocab_size
+        assert machine.calls["downloaded bytes"] == 8 * backend.limits.max_chunk + 4 * backend.limits.vocab_size
+        machine.calls.clear()
+        assert step(backend, 20, logits=False, hidden=True).hidden.shape == (1, 1, 64)
+        assert machine.calls["downloaded bytes"] == 8 + 4 * 64
 
 
 @pytest.mark.parametrize(("target", "buckets"), [("tensorrt", 1), ("cuda", 3)])

@@ -52,7 +52,7 @@ def test_the_plugin_graph_computes_the_model():
     assert used == {"RMSNorm": 9, "RoPE": 4, "GroupedAttention": 2}
     assert not {"Attention", "RMSNormalization", "RotaryEmbedding"} & {node.op_type for node in model.graph}
     assert all(value.uses() for value in model.graph.inputs)
-    assert {value.producer().op_type for value in model.graph.outputs[2:]} == {"TensorScatter"}
+    assert {value.producer().op_type for value in model.graph.outputs[2:-1]} == {"TensorScatter"}
 
     twins = [twin("RMSNorm", Ops().rms_norm), twin("RoPE", Ops().rope), twin("GroupedAttention", attend)]
     evaluator = ReferenceEvaluator(ir.to_proto(model), new_ops=twins)
@@ -61,7 +61,7 @@ def test_the_plugin_graph_computes_the_model():
     cache = np.ones((4, *contract.cache_shape(CONFIG, 1, 16)), np.float32)
     for start, end in [(0, 7), (7, 8)]:
         step = [tokens.numpy()[:, start:end], np.arange(start, end)[None], np.arange(end), np.arange(end - start)]
-        logits, _, *cache = evaluator.run(None, dict(zip(evaluator.input_names, [*step, *cache], strict=True)))
+        logits, _, *cache, _ = evaluator.run(None, dict(zip(evaluator.input_names, [*step, *cache], strict=True)))
         assert relative_error(logits, expected[:, start:end]) < 1e-5
 
 

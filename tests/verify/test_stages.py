@@ -21,21 +21,21 @@ from tests.verify import faults
 class LosesAWrite(CpuBackend):
     """Layer 1's V of a cached step goes missing."""
 
-    def call(self, tokens, lengths, first_slot=0, keep=1, logits=True):
-        output = super().call(tokens, lengths, first_slot, keep, logits)
+    def call(self, tokens, lengths, first_slot, *wanted):
+        output = super().call(tokens, lengths, first_slot, *wanted)
         if tokens.shape == (1, 1):
             self.cache[3, first_slot, :, lengths[0]] = 0
         return output
 
 
 class WrongAtABucket(CpuBackend):
-    def call(self, tokens, lengths, first_slot=0, keep=1, logits=True):
-        return super().call(tokens, lengths - (tokens.size == 1 and lengths[0] == 256), first_slot, keep, logits)
+    def call(self, tokens, lengths, first_slot, *wanted):
+        return super().call(tokens, lengths - (tokens.size == 1 and lengths[0] == 256), first_slot, *wanted)
 
 
 class IgnoresRaggedLengths(CpuBackend):
-    def call(self, tokens, lengths, first_slot=0, keep=1, logits=True):
-        return super().call(tokens, np.full_like(lengths, lengths.max()), first_slot, keep, logits)
+    def call(self, tokens, lengths, first_slot, *wanted):
+        return super().call(tokens, np.full_like(lengths, lengths.max()), first_slot, *wanted)
 
 
 class SortsItsSegments(CpuBackend):

@@ -36,7 +36,7 @@ class GpuBackend(RectangularBackend):
 
     def __init__(self, manifest: Manifest, limits: Limits, gpu: driver.Gpu, weights: int) -> None:
         """Refuse a model that cannot fit, before loading any of it; then `_load` it."""
-        super().__init__(limits)
+        super().__init__(manifest.config, limits)
         self._binder = Binder(manifest.config, limits, manifest.dtype)
         self.device = driver.Device(gpu)
         self._closed = False
@@ -77,16 +77,19 @@ class GpuBackend(RectangularBackend):
             raise Error("This model has been closed. Load it again.")
         self.device.activate()
 
-    def call(self, tokens: Ints, lengths: Ints, first_slot: int = 0, keep: int = 1, logits: bool = True) -> StepOutput:
+    def call(
+        self, tokens: Ints, lengths: Ints, first_slot: int = 0, keep: int = 1, logits: bool = True, hidden: bool = False
+    ) -> StepOutput:
         (batch, count), buffers = tokens.shape, self._buffers
         shape = CallShape(batch, count, self._keys(count, int(lengths.max()) + count), keep, first_slot)
         self._activate()
         self._binder.write_inputs(Call(shape, tokens, lengths))
-        output = self._binder.results(shape, logits)
+        output = self._binder.results(shape, logits, hidden)
         try:
             buffers.upload()
             self._enqueue(shape)
-            buffers.download(self._binder.result_bytes(shape, logits))
+            for span in self._binder.result_spans(shape, logits, hidden):
+                buffers.download(span)
         finally:  # after Ctrl-C too, or the next step would overwrite inputs that are still being read
             self.device.synchronize()
         return output

@@ -27,9 +27,10 @@ class Buffers:
     def upload(self, block: str = INPUTS) -> None:
         self._device.upload(self._at[block], self._on_host[block], self._binder.sizes[block])
 
-    def download(self, size: int) -> None:
-        """Fetch this many bytes of the results."""
-        self._device.download(self._on_host[RESULTS], self._at[RESULTS], size)
+    def download(self, span: slice) -> None:
+        """Fetch these bytes of the results."""
+        start, size = span.start, span.stop - span.start
+        self._device.download(self._on_host[RESULTS] + start, self._at[RESULTS] + start, size)
 
     def copy_slot(self, source: int, destination: int, length: int) -> None:
         """A head at a time: the driver's strided copy may refuse a pitch that it did not choose."""

@@ -48,7 +48,7 @@ class CpuBackend(RectangularBackend):
         self._check_files = partial(check_files, folder, manifest, graph, WEIGHTS)
         self._check_files()
         self.name = "ONNX Runtime (CPU)"
-        super().__init__(Limits.of(manifest))
+        super().__init__(manifest.config, Limits.of(manifest))
         self._options = options = options or session_options(None)
         self._model: Path | bytes = folder / graph
         if manifest.dtype == "bf16":
@@ -84,14 +84,16 @@ class CpuBackend(RectangularBackend):
     def _timing_calls(self) -> AbstractContextManager[list[list[OpTiming]]]:
         return timing_runs(self._options, self._open_session, self._close_session)
 
-    def call(self, tokens: Ints, lengths: Ints, first_slot: int = 0, keep: int = 1, logits: bool = True) -> StepOutput:
+    def call(
+        self, tokens: Ints, lengths: Ints, first_slot: int = 0, keep: int = 1, logits: bool = True, hidden: bool = False
+    ) -> StepOutput:
         batch, count = tokens.shape
         shape = CallShape(batch, count, int(lengths.max()) + count, keep, first_slot)
         session = self.session or self._open_session()
         if (first_slot, batch) not in self._bindings:
             self._bindings[first_slot, batch] = bind(session.io_binding(), self._binder.cache_tensors(shape))
         self._binder.write_inputs(Call(shape, tokens, lengths))
-        output = self._binder.results(shape, logits=True)  # they cost no copy here
+        output = self._binder.results(shape, logits=True, hidden=hidden)  # they cost no copy here
         session.run_with_iobinding(bind(self._bindings[first_slot, batch], self._binder.port_tensors(shape)))
         return output
 

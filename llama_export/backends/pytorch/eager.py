@@ -1,6 +1,7 @@
 """The PyTorch definition behind the step protocol."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -22,7 +23,7 @@ class TorchBackend(RectangularBackend):
 
     def __init__(self, decoder: Decoder, limits: Limits) -> None:
         """`decoder` is filled; it computes in the type, and on the device, of its embedding."""
-        super().__init__(limits)
+        super().__init__(decoder.config, replace(limits, hidden=True))
         self._decoder = decoder
         table = decoder.embedding.weight
         like = table.scales if isinstance(table, QuantizedWeight) else table
@@ -30,15 +31,26 @@ class TorchBackend(RectangularBackend):
         shape = cache_shape(decoder.config, limits.max_batch, limits.max_context)
         self.cache = like.new_zeros(2 * decoder.config.layers, *shape)
 
-    def call(self, tokens: Ints, lengths: Ints, first_slot: int = 0, keep: int = 1, logits: bool = True) -> StepOutput:
+    def call(
+        self, tokens: Ints, lengths: Ints, first_slot: int = 0, keep: int = 1, logits: bool = True, hidden: bool = False
+    ) -> StepOutput:
         batch, count = tokens.shape
         span = int(lengths.max()) + count
         device = self.cache.device
         rows = torch.arange(span, device=device)
         step = Step(torch.tensor(lengths, device=device).unsqueeze(1) + rows[:count], rows, *self._tables)
         slots = self.cache[:, first_slot : first_slot + batch]
-        scores = self._decoder(torch.tensor(tokens, device=device), step, slots, rows[count - keep : count])
-        return StepOutput(scores.argmax(-1).cpu().numpy(), scores.cpu().numpy() if logits else None)
+        states = self._decoder.states(torch.tensor(tokens, device=device), step, slots)
+        kept = rows[count - keep : count]
+        scores = self._decoder.head(states, kept)
+        return StepOutput(
+            scores.argmax(-1).cpu().numpy(),
+            scores.cpu().numpy() if logits else None,
+            self._hidden(states, kept) if hidden else None,
+        )
+
+    def _hidden(self, states: torch.Tensor, rows: torch.Tensor) -> Floats:
+        return self._decoder.head.hidden(states, rows).cpu().numpy()
 
     def _copy_rows(self, source: int, destination: int, length: int) -> None:
         self.cache[:, destination, :, :length] = self.cache[:, source, :, :length]

@@ -24,7 +24,7 @@ from llama_torch.errors import Error
 
 _MOST_GRAPHS = 128
 
-Run = Callable[[], tuple[Tensor, Tensor]]  # to the logits and the greedy choices
+Run = Callable[[], tuple[Tensor, Tensor, Tensor]]  # to the logits, the greedy choices and the last block's states
 
 
 def _to_device(weight: Weight, dtype: torch.dtype, device: torch.device) -> Weight:
@@ -72,7 +72,7 @@ class _Graphs:
         with _collector_paused(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             results = run()
 
-        def replay() -> tuple[Tensor, Tensor]:
+        def replay() -> tuple[Tensor, Tensor, Tensor]:
             graph.replay()
             return results
 
@@ -108,22 +108,26 @@ class KernelBackend(TorchBackend):
         self._host_choices = torch.zeros(most, dtype=torch.int64, pin_memory=on_gpu)
         self._host_logits = torch.zeros(most, limits.vocab_size, pin_memory=on_gpu)
 
-    def call(self, tokens: Ints, lengths: Ints, first_slot: int = 0, keep: int = 1, logits: bool = True) -> StepOutput:
+    def call(
+        self, tokens: Ints, lengths: Ints, first_slot: int = 0, keep: int = 1, logits: bool = True, hidden: bool = False
+    ) -> StepOutput:
         batch, count = tokens.shape
         with torch.cuda.device_of(self.cache):
             if count > FEW_ROWS:
-                return super().call(tokens, lengths, first_slot, keep, logits)
+                return super().call(tokens, lengths, first_slot, keep, logits, hidden)
             staged = self._host_inputs.numpy()[:, : tokens.size]
             staged[0], staged[1] = tokens.ravel(), (lengths[:, None] + np.arange(count)).ravel()
             self._inputs.copy_(self._host_inputs, non_blocking=True)
-            scores, choices = self._runs(batch, count, first_slot, keep)()
+            scores, choices, states = self._runs(batch, count, first_slot, keep)()
             rows = batch * keep
             if logits:
                 self._host_logits[:rows].copy_(scores, non_blocking=True)
             self._host_choices[:rows].copy_(choices)  # waits for all before it
+            normed = self._hidden(states, self._rows[count - keep : count]) if hidden else None
         return StepOutput(
             self._host_choices.numpy()[:rows].reshape(batch, keep),
             self._host_logits.numpy()[:rows].reshape(batch, keep, -1) if logits else None,
+            normed,
         )
 
     def warm_up(self) -> None:
@@ -141,7 +145,7 @@ class KernelBackend(TorchBackend):
         self._warm = True
         # Which kernels run depends on the rows, on the rows that are kept, and on whether a window hides keys.
         for batch in range(1, slots + 1):
-            self.call(np.zeros((batch, 1), np.int64), np.zeros(batch, np.int64), logits=False)
+            self.call(np.zeros((batch, 1), np.int64), np.zeros(batch, np.int64), logits=False, hidden=True)
         for count in {min(count, chunk) for count in (2, FEW_ROWS + 1, chunk)}:
             for keep in (1, count):
                 self.call(np.zeros((1, count), np.int64), np.array([context - count]), 0, keep, logits=False)
@@ -164,9 +168,10 @@ class KernelBackend(TorchBackend):
         # `run` must not hold `self`, so that a model that is dropped gives its GPU memory back at once.
         decoder, rows = self._decoder, self._rows[count - keep : count]
 
-        def run() -> tuple[Tensor, Tensor]:
-            scores = decoder(token_ids, step, slots, rows).flatten(0, 1)
-            return scores, scores.argmax(-1)
+        def run() -> tuple[Tensor, Tensor, Tensor]:
+            states = decoder.states(token_ids, step, slots)
+            scores = decoder.head(states, rows).flatten(0, 1)
+            return scores, scores.argmax(-1), states
 
         return run
 

@@ -28,8 +28,9 @@ def backends(device, config, dtype, **form):
 
 
 def step_both(pair, tolerance, tokens, lengths, **options):
-    actual, expected = (backend.call(np.array(tokens), np.array(lengths), **options) for backend in pair)
+    actual, expected = (backend.call(np.array(tokens), np.array(lengths), hidden=True, **options) for backend in pair)
     assert abs(actual.logits - expected.logits).max() < tolerance * abs(expected.logits).max()
+    assert abs(actual.hidden - expected.hidden).max() < tolerance * abs(expected.hidden).max()
     assert np.array_equal(actual.next_tokens, actual.logits.argmax(-1))
     return actual.next_tokens, expected.next_tokens
 
