@@ -14,7 +14,7 @@ from llama_torch.config import Config
 from llama_torch.errors import Error
 
 FORMAT = "llama-export"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 MANIFEST = "manifest.json"
 TRACED = "traced.onnx"

@@ -30,7 +30,7 @@ def exported(tmp_path_factory):
 
 def test_the_manifest_keeps_its_keys_and_its_documented_hash(exported):
     saved = json.loads((exported[0] / "manifest.json").read_bytes())
-    assert (saved["format"], saved["format_version"]) == ("llama-export", 2)
+    assert (saved["format"], saved["format_version"]) == ("llama-export", 3)
     assert not undocumented(dict.fromkeys(saved), "format.md")
     own = saved.pop("manifest_sha256")
     assert own == hashlib.sha256(json.dumps(saved, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

@@ -12,7 +12,7 @@ import pytest
 
 import llama_export
 from llama_export import Error
-from llama_export.artifact.manifest import ENGINE, WEIGHTS, read_manifest
+from llama_export.artifact.manifest import ENGINE, FORMAT_VERSION, WEIGHTS, read_manifest
 from llama_export.building import rebuild
 from llama_export.package import package
 from llama_export.verify import verify
@@ -93,14 +93,15 @@ def test_so_is_an_engine_of_zeros_or_with_a_hole(released, tmp_path, monkeypatch
 
 def test_an_export_replaces_it(released, tmp_path):
     folder = shutil.copytree(released[0] / "cpu-fp32", tmp_path / "a")
-    assert read_manifest(tiny.export(released[0] / "checkpoint", folder)).format_version == 2
+    assert read_manifest(tiny.export(released[0] / "checkpoint", folder)).format_version == FORMAT_VERSION
 
 
 @pytest.mark.parametrize(("name", "context"), [("onnx-int4", None), ("tensorrt-int8", 128)])
-def test_a_build_takes_it_to_format_2_but_gives_damaged_weights_no_hash(released, name, context, tmp_path):
+def test_a_build_takes_it_to_the_current_format_but_gives_damaged_weights_no_hash(released, name, context, tmp_path):
     sound, damaged = (shutil.copytree(released[0] / name, tmp_path / each) for each in "ab")
     rebuild(sound, ["8.9"], max_context=context)
-    assert read_manifest(sound).format_version == 2 and verify(sound, require=["checkpoint"], **QUICK).passed
+    assert read_manifest(sound).format_version == FORMAT_VERSION
+    assert verify(sound, require=["checkpoint"], **QUICK).passed
     faults.zero(damaged / WEIGHTS, 0.9, 1)
     with pytest.raises(Error, match=r"damaged: .*model\.onnx\.data"):
         rebuild(damaged, ["8.9"], max_context=context)
