@@ -28,10 +28,12 @@ from llama_export.graph.trace import ROPE_TABLES, trace
 from llama_export.graph.weight_stream import WeightStream, read_ahead
 from llama_export.progress import log, track
 from llama_export.quantize.plan import Plan, check_format
+from llama_export.quantize.prequantized import settle_import
 from llama_export.quantize.quantizer import Quantizer
 from llama_export.sizing import check_resources, default_context
 from llama_export.targets import TARGETS, DtypeName, FormatName, Target, TargetName
 from llama_torch.checkpoint import Checkpoint, open_checkpoint
+from llama_torch.checkpoint.tokenizer import VOCABULARY_FILES
 from llama_torch.config import Config, check_context
 from llama_torch.errors import Error
 from llama_torch.rope import rope_tables
@@ -71,8 +73,15 @@ def export(
 
     checkpoint = open_checkpoint(os.fspath(model), revision, os.fspath(lora) if lora else None, rope_scaling)
     config, text = checkpoint.config, checkpoint.text
+    if not text.tokenizer_json:
+        log.warning(
+            f"{checkpoint.origin['model']} has no tokenizer, so the artifact will take token ids and not text. "
+            f"To give it one, copy the base model's tokenizer files there ({', '.join(VOCABULARY_FILES)}: "
+            "whichever it has, with tokenizer_config.json and any chat_template.jinja), and export again."
+        )
     computed = dtype or _default_dtype(spec, config)
     plan = Plan(quantize, spec, getattr(torch, DTYPES[computed]))
+    checkpoint = settle_import(checkpoint, plan, computed)
     quantizer = Quantizer(checkpoint, plan, calibration) if quantize or checkpoint.prequantized else None
     stored = quantizer.format if quantizer else None
     manifest = Manifest(

@@ -37,6 +37,11 @@ def test_defaults_lose_nothing(tmp_path, checkpoint, target, dtype):
     assert rounding == 0 if dtype == "fp32" else 1e-3 < rounding < 1e-1
 
 
+def test_a_checkpoint_without_a_tokenizer_is_said_to_have_none(tmp_path, checkpoint, caplog):
+    llama_export.export(checkpoint[0], tmp_path / "a", "cpu")
+    assert "has no tokenizer, so the artifact will take token ids" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -11,6 +11,9 @@ from llama_export.cli.options import Json
 from llama_export.cli.sections import section
 from llama_torch.config import Config, check_context
 from llama_torch.errors import Error
+
+if TYPE_CHECKING:
+    from llama_torch.checkpoint.prequantized.scheme import Scheme
 
 Report = dict[str, Any]
 
@@ -60,10 +63,11 @@ def inspect(
             if manifest.engine:
                 report["gpu"]["engine"] = inspect_gpu.engine_on_card(gpu, manifest)
     else:
-        from llama_torch.checkpoint import read_config
+        from llama_torch.checkpoint import read_config, read_quantization
 
-        config = read_config(model, revision, rope_scaling)
-        report, show = {"model": model, **_model_report(config, max_context, max_batch, dtype, quantize)}, _show_model
+        config, scheme = read_config(model, revision, rope_scaling), read_quantization(model, revision)
+        report = {"model": model, **_model_report(config, scheme, max_context, max_batch, dtype, quantize)}
+        show = _show_model
         if gpu:
             sizes = report["kv_cache"]["context"], report["kv_cache"]["batch"]
             report["gpu"] = inspect_gpu.card_report(gpu, config, dtype, quantize, *sizes)
@@ -76,10 +80,16 @@ def inspect(
 
 
 def _model_report(
-    config: Config, context: int | None, batch: int | None, dtype: str | None, quantize: str | None
+    config: Config,
+    scheme: "Scheme | None",
+    context: int | None,
+    batch: int | None,
+    dtype: str | None,
+    quantize: str | None,
 ) -> Report:
     from llama_export import sizing
     from llama_export.artifact.manifest import DTYPES
+    from llama_export.quantize.prequantized import kept_format
     from llama_export.targets import TARGETS
 
     context, batch = context or sizing.default_context(config), batch or 1
@@ -87,10 +97,12 @@ def _model_report(
     needs = {}
     for target in (target for target in TARGETS.values() if quantize in (None, *target.formats)):
         computed_in = target.dtype_for(config, dtype)
-        need = sizing.needs(config, target, computed_in, quantize, context, batch)
-        needs[target.name] = {"dtype": computed_in, "quantize": quantize, **asdict(need)}
+        stored = (kept_format(scheme, target, quantize) if scheme else None) or quantize
+        need = sizing.needs(config, target, computed_in, stored, context, batch)
+        needs[target.name] = {"dtype": computed_in, "quantize": stored, **asdict(need)}
     return {
         "config": config.to_dict(),
+        "quantized": str(scheme) if scheme and scheme.targets else None,
         "parameters": sizing.parameters(config),
         "weight_bytes": {precision: sizing.weight_bytes(config, precision) for precision in sizing.BITS},
         "kv_cache": {
@@ -127,7 +139,8 @@ def _show_model(report: Report) -> None:
     from llama_export.sizing import readable
 
     cache = report["kv_cache"]
-    section(report["model"], [("parameters", f"{report['parameters']:,}"), *_architecture(report["config"])])
+    architecture = _architecture(report["config"], report["quantized"])
+    section(report["model"], [("parameters", f"{report['parameters']:,}"), *architecture])
     section("Weights", [(precision, readable(size)) for precision, size in report["weight_bytes"].items()])
     saved = cache["bytes_saved_by_grouping"]
     section(
@@ -154,7 +167,8 @@ def _show_artifact(report: Report) -> None:
         manifest["engine"] = engine | {"plan": None}
     config, text, files = (manifest.pop(key) for key in ("config", "text", "files"))
     section("Manifest", [(key, _plain(value)) for key, value in manifest.items() if value is not None])
-    section("Model", _architecture(config))
+    imported = (manifest["quantization"] or {}).get("imported")
+    section("Model", _architecture(config, imported and f"{manifest['quantization']['format']} ({imported})"))
     text = text | {"chat_template": "yes" if text["chat_template"] else "none"}
     section("Text", [(key, _plain(value)) for key, value in text.items()])
     section("Files", [(name, readable(size)) for name, size in files.items()])
@@ -174,7 +188,7 @@ def _without_later_layers(values: list[Report]) -> list[tuple[str, ...]]:
     return [*rows, ("...", "", f"the same for each of the other layers ({more})")] if more else [*rows]
 
 
-def _architecture(config: Report) -> list[tuple[str, str]]:
+def _architecture(config: Report, quantized: str | None = None) -> list[tuple[str, str]]:
     rope, windows = config["rope"], [window for window in config["windows"] if window]
     scaling = "" if rope["scaling"] == "default" else f", {rope['scaling']} scaling x{rope['factor']:g}"
     traits = {"tied_head": "tied head", "qkv_bias": "Q, K, V biases", "out_bias": "attention output bias"}
@@ -183,7 +197,7 @@ def _architecture(config: Report) -> list[tuple[str, str]]:
     if windows:
         present.append(f"a sliding window of {windows[0]:,} in {len(windows)} layers")
     return [
-        ("family", f"{config['family']}, stored in {config['dtype']}"),
+        ("family", f"{config['family']}, stored in {quantized or config['dtype']}"),
         ("layers", f"{config['layers']}, hidden size {config['hidden_size']:,}"),
         ("attention", f"{config['heads']} heads of {config['head_dim']}, {config['kv_heads']} for K and V"),
         ("MLP", f"{config['ffn_size']:,}, {config['activation']}"),

@@ -28,7 +28,7 @@ _QUANTIZED = {
     "fp8": Thresholds(kl=0.1, kl_of_one=0.4, sure_top1=0.9),
     "int4": Thresholds(kl=0.6, kl_of_one=2.0, sure_top1=0.8),
 }
-# GPTQ and AWQ codes are kept, so at most the two ends' 8 bits and the rounded inputs are left to pay for.
+# A checkpoint's own codes are kept, so only the two ends' 8 bits and the rounded inputs are left to pay for.
 _IMPORTED_INT4 = Thresholds(kl=0.05, kl_of_one=0.33, sure_top1=0.95)
 
 
@@ -71,6 +71,8 @@ def overall(manifest: Manifest, probe: Probe, max_kl: float | None) -> Threshold
         return _rounding(manifest, probe)
     if max_kl is not None:
         limits = Thresholds(kl=max_kl)
+    elif manifest.quantization.get("exact"):  # the checkpoint's own codes, and nothing else rounded
+        return replace(FP32, cache_error=None) if manifest.dtype == "fp32" else _rounding(manifest, probe)
     elif manifest.precision == "int4" and manifest.quantization.get("imported"):
         limits = _IMPORTED_INT4
     else:

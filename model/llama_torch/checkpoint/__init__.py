@@ -20,7 +20,9 @@ from llama_torch.checkpoint.folder import ADAPTER_CONFIG, CONFIG, PARAMS, Folder
 from llama_torch.checkpoint.layout import check_weights, fuse, row_orders, settle_head
 from llama_torch.checkpoint.lora import merge
 from llama_torch.checkpoint.meta import open_consolidated, parse_params
-from llama_torch.checkpoint.prequantized import Prequantized, adopt, read_scheme
+from llama_torch.checkpoint.prequantized import Prequantized, adopt, gather
+from llama_torch.checkpoint.prequantized.configs import read_scheme
+from llama_torch.checkpoint.prequantized.scheme import Scheme
 from llama_torch.checkpoint.scaling import extend
 from llama_torch.checkpoint.stored import StoredTensors
 from llama_torch.checkpoint.text import read_text_setup
@@ -36,7 +38,7 @@ class Checkpoint:
     text: TextSetup
     read: Read  # a new tensor in the stored type (fp32 where an adapter changed it); safe to call from any thread
     origin: dict[str, str | None]  # the keywords with which `open_checkpoint` opens this same model from anywhere
-    prequantized: Prequantized | None = None  # of GPTQ and AWQ, whose matrices `read` gives in fp32; None once merged
+    prequantized: Prequantized | None = None  # the codes of matrices that `read` gives in fp32; None once merged
     files: dict[str, dict[str, Path]] = field(default_factory=dict)  # read from the "checkpoint" and any "adapter"
 
 
@@ -51,12 +53,11 @@ def open_checkpoint(
         folder, adapter = _locate(model, revision, lora)
         config = extend(_read_config(folder), rope_scaling)
         scheme, prequantized = read_scheme(folder), None
-        config, weights = settle_head(*_open_weights(folder, config))
-        if scheme:
-            weights, prequantized = adopt(config, weights, scheme, str(folder))
+        config, weights = _open_weights(folder, config)
+        config, weights = settle_head(config, adopt(config, weights, scheme, str(folder)) if scheme else weights)
         config = check_weights(config, weights, str(folder))
-        if prequantized:
-            config = replace(config, dtype=prequantized.dtype)
+        if scheme:
+            config, prequantized = gather(config, weights, scheme)
             prequantized = _with_rows_ordered(prequantized, row_orders(config))
         if adapter:
             config, weights = merge(config, weights, adapter)
@@ -77,6 +78,12 @@ def read_config(model: str, revision: str | None = None, rope_scaling: str | Non
     """What the config alone says; of an adapter, its base's. No weights are read or downloaded."""
     with _file_errors():
         return extend(_read_config(_locate(model, revision, None)[0]), rope_scaling)
+
+
+def read_quantization(model: str, revision: str | None = None) -> Scheme | None:
+    """How the config says that the weights are quantized; of an adapter, its base's."""
+    with _file_errors():
+        return read_scheme(_locate(model, revision, None)[0])
 
 
 def _locate(model: str, revision: str | None, lora: str | None) -> tuple[Folder, Adapter | None]:
