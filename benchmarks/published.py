@@ -60,6 +60,7 @@ PUBLISHED = {
     "qwen3-0.6b": _shape(28, 1024, 16, 8, 3072, 151936, 40960, 1e6, model_type="qwen3", head_dim=128, **_TIED),
     "phi-3-mini-4k": _shape(32, 3072, 32, 32, 8192, 32064, 4096, 1e4, model_type="phi3", sliding_window=2047),
     "phi-4-mini": _shape(32, 3072, 24, 8, 8192, 200064, 131072, 1e4, **_PHI4_MINI, **_TIED),
+    "smollm3-3b": _shape(36, 2048, 16, 4, 11008, 128256, 65536, 5e6, model_type="smollm3", **_TIED),
     "granite-3.3-2b": _shape(40, 2048, 32, 8, 8192, 49159, 131072, 1e7, **_GRANITE, **_TIED),
     "yi-6b": _shape(32, 4096, 32, 4, 11008, 64000, 4096, 5e6),
     "deepseek-coder-1.3b": _shape(24, 2048, 16, 16, 5504, 32256, 16384, 1e5, rope_scaling=_LINEAR),

@@ -39,7 +39,9 @@ def export(
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a Hugging Face model.")] = None,
     rope_scaling: Annotated[
         str | None,
-        typer.Option(metavar="TYPE:FACTOR", help="Extend the context: linear, ntk, llama3 or yarn, as in yarn:4."),
+        typer.Option(
+            metavar="TYPE:FACTOR", help="Extend the context: linear, ntk, llama3 or yarn, as in yarn:4; or longrope."
+        ),
     ] = None,
     plugins: Annotated[bool, typer.Option("--plugins", help="Run our ops in TensorRT as Triton plugins.")] = False,
     gpu: Annotated[

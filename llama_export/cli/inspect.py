@@ -191,11 +191,19 @@ def _without_later_layers(values: list[Report]) -> list[tuple[str, ...]]:
 def _architecture(config: Report, quantized: str | None = None) -> list[tuple[str, str]]:
     rope, windows = config["rope"], [window for window in config["windows"] if window]
     scaling = "" if rope["scaling"] == "default" else f", {rope['scaling']} scaling x{rope['factor']:g}"
+    if rope["divisors"] != rope["long_divisors"]:
+        scaling = f", longrope; {rope['factor'] * rope['original_positions']:,.0f} with --rope-scaling longrope"
     traits = {"tied_head": "tied head", "qkv_bias": "Q, K, V biases", "out_bias": "attention output bias"}
     traits |= {"mlp_bias": "MLP biases", "qk_norm": "norm on Q and K"}
     present = [label for key, label in traits.items() if config[key]]
     if windows:
         present.append(f"a sliding window of {windows[0]:,} in {len(windows)} layers")
+    if unrotated := config["unrotated_layers"]:
+        present.append(f"no RoPE in {len(unrotated)} layers")
+    if rope["fraction"] != 1:
+        present.append(f"RoPE on {rope['fraction']:.0%} of each head")
+    scales = {part: config[f"{part}_scale"] for part in ("embedding", "attention", "residual", "logit")}
+    present += [f"{part} scale {scale:g}" for part, scale in scales.items() if scale != 1]
     return [
         ("family", f"{config['family']}, stored in {quantized or config['dtype']}"),
         ("layers", f"{config['layers']}, hidden size {config['hidden_size']:,}"),

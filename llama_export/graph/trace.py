@@ -26,6 +26,8 @@ from llama_torch.decoder import Block, Embedding, Head, Step, stored_name
 
 ROPE_TABLES = ("rope.cos", "rope.sin")
 
+_Kind = tuple[int, bool]  # what tells blocks apart: the sliding window, and whether there is RoPE
+
 
 def trace(config: Config, dtype: torch.dtype, capacity: int) -> ir.Model:
     """The whole model with our ops as single nodes. Its initializers have names and shapes but no values yet."""
@@ -51,7 +53,7 @@ def trace(config: Config, dtype: torch.dtype, capacity: int) -> ir.Model:
 
     (x,) = call("embedding", embedding, token_ids)
     for layer in range(config.layers):
-        x, *pair = call(f"layers.{layer}", blocks[config.window(layer)], x, *step, *cache[2 * layer : 2 * layer + 2])
+        x, *pair = call(f"layers.{layer}", blocks[_kind(config, layer)], x, *step, *cache[2 * layer : 2 * layer + 2])
         updated += pair
     (logits,) = call("head", head, x, logit_rows)
     next_tokens = op("ArgMax", logits, axis=-1, keepdims=0)
@@ -64,6 +66,10 @@ def trace(config: Config, dtype: torch.dtype, capacity: int) -> ir.Model:
     for value, (_, name) in zip(updated, contract.cache_names(config), strict=True):
         _declare(value, name, element, cache_shape)
     return make_model(op, inputs + cache, [logits, next_tokens, *updated, hidden], weights.values())
+
+
+def _kind(config: Config, layer: int) -> _Kind:
+    return config.window(layer), config.rotates(layer)
 
 
 def _declare(value: ir.Value, name: str, dtype: ir.DataType, shape: Sequence[int | str]) -> None:
@@ -82,8 +88,8 @@ class _SideBySide(nn.Module):
 
 
 @lru_cache(maxsize=32)
-def _trace_parts(config: Config, dtype: torch.dtype, capacity: int) -> tuple[ir.Graph, dict[int, ir.Graph], ir.Graph]:
-    """The graphs of the embedding, of one block for each sliding window, and of the head."""
+def _trace_parts(config: Config, dtype: torch.dtype, capacity: int) -> tuple[ir.Graph, dict[_Kind, ir.Graph], ir.Graph]:
+    """The graphs of the embedding, of one block of each kind, and of the head."""
 
     def ints(*shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=torch.int64, device="meta")
@@ -100,12 +106,12 @@ def _trace_parts(config: Config, dtype: torch.dtype, capacity: int) -> tuple[ir.
         )
 
     ops = TracedOps()
-    windows = sorted({config.window(layer) for layer in range(config.layers)})
+    kinds = sorted({_kind(config, layer) for layer in range(config.layers)})
     first, both = {0: Dim.DYNAMIC}, {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
     block_shapes = (both, Step._make([both, first, None, None]), first, first)
     parts, arguments, shapes, output_counts = zip(
         (Embedding(ops, config), (ints(2, 3),), (both,), 1),
-        *((Block(ops, config, window), block_arguments(), block_shapes, 3) for window in windows),
+        *((Block(ops, config, *kind), block_arguments(), block_shapes, 3) for kind in kinds),
         (Head(ops, config), (floats(2, 3, config.hidden_size), ints(4)), (both, first), 1),
         strict=True,
     )
@@ -115,7 +121,7 @@ def _trace_parts(config: Config, dtype: torch.dtype, capacity: int) -> tuple[ir.
         ir.convenience.extract(whole, list(islice(inputs, len(tree_leaves(example)))), list(islice(outputs, count)))
         for example, count in zip(arguments, output_counts, strict=True)
     )
-    return embedding, dict(zip(windows, blocks, strict=True)), head
+    return embedding, dict(zip(kinds, blocks, strict=True)), head
 
 
 def _export(module: nn.Module, arguments: list[Any], shapes: list[Any]) -> ir.Graph:

@@ -44,6 +44,7 @@ VARIANTS = {
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
     "phi3-window": ("phi3", {"sliding_window": 7}),
     "phi4-partial-longrope": ("phi3", {"hidden_size": 128, **longrope(12, partial_rotary_factor=0.75)}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "tie_word_embeddings": True}),
     "granite": ("granite", {**MULTIPLIERS, "tie_word_embeddings": True}),
 }
 

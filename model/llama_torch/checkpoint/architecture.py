@@ -64,6 +64,7 @@ _FAMILIES = {
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
     "phi3": _PHI3,
+    "smollm3": _SMOLLM3,
     "granite": _LLAMA | dict.fromkeys(_MULTIPLIERS, 1),
 }
 _OPTIONAL_BIASES = ("llama", "smollm3", "granite")
