@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 from llama_export.artifact.text import Text
 from llama_export.generation.added_tokens import renamed
 from llama_export.generation.control_tokens import Marks, unmarked
-from llama_export.generation.messages import tidied
+from llama_export.generation.messages import WithCalls, tidied
 from llama_export.generation.prompt_limits import check_unicode, tokenize
 from llama_export.generation.template_budget import BUDGET, Budget, MeteredEnvironment, OverBudget
 from llama_torch.errors import Error
@@ -70,6 +70,9 @@ class ChatTemplate:
         messages = tidied(messages)
         values = {"tools": None, "documents": None, "add_generation_prompt": True, **variables, "messages": messages}
         budget = Budget(_STEPS + _STEPS_PER_MESSAGE * len(messages) + len(checked_json(values)))
+        for message in messages:
+            if isinstance(message["content"], WithCalls):
+                message["content"] = message["content"].marked(self._marks.mark)
         try:
             rendered = self._template.render({**values, BUDGET: budget})
         except (OverBudget, RecursionError, MemoryError):

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from llama_export.generation.reply_formats import ToolFormat
@@ -24,6 +24,12 @@ Most messages need no tool: answer those yourself, in plain text. Only when a to
 reply with this format and no other text:
 {example}"""
 _GO_ON = "Now answer my question in plain words, using this result."  # or SmolLM2 makes the same call again
+
+
+class WithCalls(str):
+    """A turn's content that ends in calls which we wrote out. Their tags, unlike a message's, may be control tokens."""
+
+    marked: Callable[[Callable[[str], str]], str]
 
 
 def tidied(messages: Sequence[Any]) -> list[Message]:
@@ -101,8 +107,10 @@ def as_plain_turns(messages: Sequence[Message], format: ToolFormat) -> list[Mess
 def calls_as_words(message: Message, format: ToolFormat) -> Message:
     if message["role"] != "assistant" or "tool_calls" not in message:
         return message
-    calls = format.write(call["function"] for call in message["tool_calls"])
-    return {"role": "assistant", "content": message["content"] + calls}
+    functions = [call["function"] for call in message["tool_calls"]]
+    content = WithCalls(message["content"] + format.write(functions))
+    content.marked = lambda mark: message["content"] + format.write(functions, mark)
+    return {"role": "assistant", "content": content}
 
 
 def with_instructions(messages: list[Message], tools: Sequence[Any], format: ToolFormat, system: bool) -> list[Message]:

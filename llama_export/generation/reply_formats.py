@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,14 +28,14 @@ class ToolFormat:
     def markers(self) -> list[str]:
         return MARKER.findall("".join((self.opening, self.lead, *self.calls, self.between or "", self.end)))
 
-    def write(self, functions: Iterable[Mapping[str, Any]]) -> str:
-        """As the model would."""
+    def write(self, functions: Iterable[Mapping[str, Any]], mark: Callable[[str], str] = str) -> str:
+        """As the model would. The format's own text around the calls goes through `mark`."""
         before, _, after = self.calls[0].partition("ARGUMENTS")
         calls = (
             before.replace("NAME", function["name"]) + json.dumps(function["arguments"], ensure_ascii=False) + after
             for function in functions
         )
-        return self.opening + self.lead + (self.between or "").join(calls) + self.end
+        return mark(self.opening + self.lead) + mark(self.between or "").join(calls) + mark(self.end)
 
 
 HERMES = ToolFormat(  # and Qwen and SmolLM3
