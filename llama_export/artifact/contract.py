@@ -92,3 +92,9 @@ def cache_names(config: Config) -> list[tuple[str, str]]:
 
 def cache_shape(config: Config, batch: int, capacity: int) -> tuple[int, int, int, int]:
     return batch, config.kv_heads, capacity, config.head_dim
+
+
+def whole_cache(config: Config, by_rank: Sequence[np.ndarray]) -> np.ndarray:
+    """A slot of a split model's cache, from each rank's [tensors, its KV heads, rows, head_dim], less repeats."""
+    held = np.concatenate(by_rank, axis=1)
+    return held[:, :: held.shape[1] // config.kv_heads]

@@ -3,9 +3,9 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from llama_export.artifact.hashes import sha256
 from llama_export.artifact.text import Text
@@ -25,8 +25,20 @@ TOKENIZER = "tokenizer.json"
 PROBE = "probe.safetensors"
 
 _OWN_HASH = "manifest_sha256"
+_RANK_FOLDER = r"rank\d+"
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}  # as NumPy and PyTorch name them
+
+
+def rank_path(rank: int, name: str = "") -> str:
+    """A split artifact has graphs, weights and an engine in a folder for each rank."""
+    return f"rank{rank}/{name}"
+
+
+def artifact_folder(folder: Path) -> Path:
+    """The one to name in a command, where `folder` may be a rank's."""
+    is_rank = re.fullmatch(_RANK_FOLDER, folder.name) and not (folder / MANIFEST).exists()
+    return folder.parent if is_rank else folder
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,7 @@ class Manifest:
     text: Text
     quantization: dict[str, Any] | None = None
     plugins: bool = False
+    tensor_parallel: int = 1  # the number of ranks; `config` is the whole model's
     hidden_output: bool = False  # whether the graph gives hidden states; those of formats 1 and 2 do not
     engine: dict[str, Any] | None = None  # the library, version and GPUs that the engine was built with and for
     versions: dict[str, str] = field(default_factory=dict)
@@ -61,6 +74,27 @@ class Manifest:
     @property
     def precision(self) -> str:
         return self.quantized or self.dtype
+
+    def rank(self, index: int) -> Self:
+        """One rank's folder, described as an artifact of a smaller model. An unsplit artifact is its own rank 0."""
+        if self.tensor_parallel == 1:
+            return self
+
+        def own(by_name: dict[str, Any]) -> dict[str, Any]:
+            prefix = rank_path(index)
+            return {name.removeprefix(prefix): each for name, each in by_name.items() if name.startswith(prefix)}
+
+        config = self.config.split(self.tensor_parallel)
+        return replace(self, config=config, tensor_parallel=1, files=own(self.files), sha256=own(self.sha256))
+
+    def shares(self, folder: Path) -> list[tuple[Path, Self]]:
+        """Each rank's folder and manifest."""
+        return [(folder / path, self.rank(index)) for index, path in enumerate(self.paths(""))]
+
+    def paths(self, name: str) -> list[str]:
+        """Where each rank has a file, as `files` names it."""
+        ranks = self.tensor_parallel
+        return [rank_path(index, name) for index in range(ranks)] if ranks > 1 else [name]
 
     def to_dict(self) -> dict[str, Any]:
         fields = {"format": FORMAT, "format_version": self.format_version, **asdict(self)}
@@ -97,8 +131,10 @@ def parse_manifest(folder: Path) -> tuple[Manifest, bool]:
         if fields["target"] not in TARGETS:
             raise ValueError(f"there is no target {fields['target']}")
         for name in fields.get("files", {}):
-            if name.lower() == MANIFEST or not re.fullmatch(r"\w[\w.-]*", name):
+            if name.lower() == MANIFEST or not re.fullmatch(rf"({_RANK_FOLDER}/)?\w[\w.-]*", name):
                 raise ValueError(f"{name} is no name for one of an artifact's files")
+        if type(ranks := fields.get("tensor_parallel", 1)) is not int or not 0 < ranks <= fields["config"]["heads"]:
+            raise ValueError(f"the model cannot have {ranks} ranks")
         fields |= {"config": Config.from_dict(fields["config"]), "text": Text(**fields["text"])}
         return Manifest(**fields), version == 1 or saved.get(_OWN_HASH) == _own_hash(saved)
     except (FileNotFoundError, NotADirectoryError):
@@ -130,4 +166,6 @@ def damage(folder: Path, manifest: Manifest, name: str, reread: bool = False) ->
 
 
 def cure_for(folder: Path, name: str = MANIFEST) -> str:
-    return f"Rebuild it with `llama-export build {folder}`" if name == ENGINE else "Copy or export it again"
+    if Path(name).name == ENGINE:
+        return f"Rebuild it with `llama-export build {artifact_folder(folder)}`"
+    return "Copy or export it again"

@@ -6,7 +6,7 @@ from llama_export.graph import engine_attention, fused
 from llama_export.graph.quantized import gathered_embedding
 from llama_export.graph.rewrite import Table, as_sequence, attributes, make_model, replay
 from llama_ops.builder import Builder
-from llama_ops.definitions import DEFINITIONS, DOMAIN, OPSET
+from llama_ops.definitions import DEFINITIONS, DOMAIN, DOMAIN_VERSION, OPSET
 
 TABLES: dict[str, Table] = {
     "engine": {**DEFINITIONS, "CachedAttention": engine_attention.cached_attention},
@@ -47,7 +47,9 @@ def define_functions(traced: ir.Model) -> None:
             inputs = [ir.Value(name=f"input_{index}") for index in range(len(node.inputs))]
             arguments = [value if index in given else None for index, value in enumerate(inputs)]
             outputs = as_sequence(DEFINITIONS[node.op_type](op, *arguments, **settings))
-            body = ir.Graph(inputs, outputs, nodes=op.nodes, opset_imports={"": OPSET})
+            opsets = {each.domain: DOMAIN_VERSION for each in op.nodes} | {"": OPSET}
+            traced.opset_imports.update(opsets)
+            body = ir.Graph(inputs, outputs, nodes=op.nodes, opset_imports=opsets)
             declared = [ir.Attr(name, attribute.type, None) for name, attribute in node.attributes.items()]
             traced.functions[node.op_identifier()] = ir.Function(
                 DOMAIN, node.op_type, node.overload, graph=body, attributes=declared

@@ -1,6 +1,6 @@
 """What tells one LLaMA-family model from another."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from llama_torch.errors import Error
@@ -51,6 +51,19 @@ class Config:
     attention_scale: float = 1.0  # multiplies the scores, beyond 1 / sqrt(head_dim)
     residual_scale: float = 1.0  # multiplies what attention and the MLP add to the residual stream
     logit_scale: float = 1.0
+    ranks: int = 1  # above 1, this is one rank of a split model, and the heads and the MLP are its share
+
+    @property
+    def head_rows(self) -> int:
+        """Of the output head. A rank's share is padded to a size for which every kernel is fused."""
+        return self.vocab_size if self.ranks == 1 else -(-self.vocab_size // (8 * self.ranks)) * 8
+
+    def split(self, ranks: int) -> Self:
+        """The config of each of that many ranks. `sharding` deals out the weights."""
+        if ranks == 1:
+            return self
+        heads, kv_heads, ffn_size = self.heads // ranks, max(self.kv_heads // ranks, 1), self.ffn_size // ranks
+        return replace(self, ranks=ranks, heads=heads, kv_heads=kv_heads, ffn_size=ffn_size, tied_head=False)
 
     @property
     def rotary_dim(self) -> int:
@@ -97,3 +110,28 @@ def check_context(config: Config, context: int) -> None:
     if config.rope.scaling == "default":
         cure += f", or extend the model with --rope-scaling yarn:{factor}"
     raise Error(f"{cause}. {cure}.")
+
+
+def even_splits(config: Config, quantized: bool) -> list[int]:
+    """The numbers of ranks that the model divides into, from 1 up."""
+    return [ranks for ranks in range(1, config.heads + 1) if not _why_uneven(config, ranks, quantized)]
+
+
+def check_split(config: Config, ranks: int, quantized: bool) -> None:
+    if reason := _why_uneven(config, ranks, quantized):
+        others = ", ".join(map(str, even_splits(config, quantized)[1:]))
+        cure = f"Choose --tensor-parallel from {others}" if others else "No number does, so leave --tensor-parallel out"
+        raise Error(f"This model does not split into {ranks} ranks: {reason}. {cure}.")
+
+
+def _why_uneven(config: Config, ranks: int, quantized: bool) -> str | None:
+    if config.heads % ranks:
+        return f"it has {config.heads} heads"
+    if config.kv_heads % ranks and ranks % config.kv_heads:
+        return f"its {config.kv_heads} KV heads can be neither divided nor repeated evenly"
+    if config.ffn_size % ranks:
+        return f"its MLP has {config.ffn_size:,} units"
+    widths = config.heads * config.head_dim, config.ffn_size
+    if quantized and any(width % 16 == 0 and width // ranks % 16 for width in widths):
+        return "that would cut through quantized blocks, of which the smallest has 16 weights"
+    return None

@@ -34,6 +34,18 @@ class Linear(nn.Module):
         return self.ops.linear(x, self.weight, self.bias)
 
 
+class SummedLinear(Linear):
+    """Back to the hidden size. In a split model each rank has some of the inputs, so their results are added up."""
+
+    def __init__(self, ops: Ops, config: Config, inputs: int, bias: bool) -> None:
+        super().__init__(ops, inputs, config.hidden_size, bias)
+        self.ranks = config.ranks
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = super().forward(x)
+        return y if self.ranks == 1 else self.ops.all_reduce(y, self.ranks)
+
+
 class RMSNorm(nn.Module):
     def __init__(self, ops: Ops, size: int, epsilon: float) -> None:
         super().__init__()
@@ -65,7 +77,7 @@ class Attention(nn.Module):
         if config.qk_norm:
             self.q_norm = RMSNorm(ops, config.head_dim, config.norm_eps)
             self.k_norm = RMSNorm(ops, config.head_dim, config.norm_eps)
-        self.out = Linear(ops, self.widths[0], config.hidden_size, config.out_bias)
+        self.out = SummedLinear(ops, config, self.widths[0], config.out_bias)
 
     def forward(self, x: Tensor, step: Step, k_cache: Tensor, v_cache: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         heads, kv_heads, head_dim = self.config.heads, self.config.kv_heads, self.config.head_dim
@@ -89,7 +101,7 @@ class MLP(nn.Module):
         super().__init__()
         self.ops, self.activation = ops, config.activation
         self.gate_up = Linear(ops, config.hidden_size, 2 * config.ffn_size, config.mlp_bias)
-        self.down = Linear(ops, config.ffn_size, config.hidden_size, config.mlp_bias)
+        self.down = SummedLinear(ops, config, config.ffn_size, config.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(self.ops.swiglu(self.gate_up(x), self.activation))
@@ -115,17 +127,17 @@ class Block(nn.Module):
 class Head(nn.Module):
     def __init__(self, ops: Ops, config: Config) -> None:
         super().__init__()
-        self.ops, self.scale = ops, config.logit_scale
+        self.ops, self.config = ops, config
         self.norm = RMSNorm(ops, config.hidden_size, config.norm_eps)
-        self.logits = Linear(ops, config.hidden_size, config.vocab_size)
+        self.logits = Linear(ops, config.hidden_size, config.head_rows)
 
     def hidden(self, x: Tensor, rows: Tensor) -> Tensor:
         return self.norm(x.index_select(1, rows)).float()  # [B, rows, H]
 
     def forward(self, x: Tensor, rows: Tensor) -> Tensor:
-        return _scaled(
-            self.ops, self.logits(self.norm(x.index_select(1, rows))), self.scale
-        ).float()  # [B, rows, vocabulary]
+        ops, config = self.ops, self.config
+        y = _scaled(ops, self.logits(self.norm(x.index_select(1, rows))), config.logit_scale).float()
+        return y if config.ranks == 1 else ops.all_gather(y, config.ranks, config.vocab_size)  # [B, rows, vocabulary]
 
 
 class Decoder(nn.Module):

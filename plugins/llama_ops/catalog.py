@@ -11,6 +11,8 @@ OP_TYPES = {  # each method of `reference.Ops`, and the type of its node in a tr
     "cached_attention": "CachedAttention",
     "scale": "Scale",
     "swiglu": "SwiGLU",
+    "all_reduce": "AllReduce",
+    "all_gather": "AllGather",
 }
 
 

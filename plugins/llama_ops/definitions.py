@@ -13,6 +13,7 @@ from llama_ops.quantized_definitions import quantized_embedding, quantized_linea
 DOMAIN = "llama_export"
 DOMAIN_VERSION = 1
 OPSET = 24
+COLLECTIVE, COLLECTIVE_DOMAIN = "DistCollective", "trt"  # TensorRT's own operator, since ONNX has no collectives
 
 Definition = Callable[..., Value | Sequence[Value]]
 
@@ -103,6 +104,27 @@ def swiglu(op: Builder, gate_up: Value, *, activation: str) -> Value:
     return op("CastLike", op("Mul", activations[activation](), up), gate_up)
 
 
+def collective_attributes(operation: str, ranks: int) -> dict[str, int | str]:
+    """No root and a group of size 0 mean that every rank takes part alike."""
+    reduction = "sum" if operation == "all_reduce" else "none"
+    return {"collective_operation": operation, "reduce_op": reduction, "root": -1, "group_size": 0, "nb_rank": ranks}
+
+
+def _collective(op: Builder, x: Value, operation: str, ranks: int) -> Value:
+    return op.node(COLLECTIVE, [x], collective_attributes(operation, ranks), 1, COLLECTIVE_DOMAIN)[0]
+
+
+def all_reduce(op: Builder, x: Value, *, ranks: int) -> Value:
+    return _collective(op, x, "all_reduce", ranks)
+
+
+def all_gather(op: Builder, x: Value, *, ranks: int, size: int) -> Value:
+    """TensorRT joins along the first axis, so the ranks get one of their own."""
+    by_rank = _collective(op, op("Unsqueeze", x, op.constant([0])), "all_gather", ranks)
+    padded = op("Reshape", op("Transpose", by_rank, perm=[1, 2, 0, 3]), op.constant([0, 0, -1]))
+    return op("Slice", padded, op.constant([0]), op.constant([size]), op.constant([2]))
+
+
 DEFINITIONS: dict[str, Definition] = {
     "Embedding": embedding,
     "Linear": linear,
@@ -111,6 +133,8 @@ DEFINITIONS: dict[str, Definition] = {
     "CachedAttention": cached_attention,
     "Scale": scale,
     "SwiGLU": swiglu,
+    "AllReduce": all_reduce,
+    "AllGather": all_gather,
     "QuantizedEmbedding": quantized_embedding,
     "QuantizedLinear": quantized_linear,
 }

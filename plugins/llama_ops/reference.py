@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -95,3 +96,14 @@ class Ops:
         """`activation(gate) * up`, where the last axis holds the gate and then the up projection."""
         gate, up = gate_up.chunk(2, dim=-1)
         return ACTIVATIONS[activation](gate) * up
+
+    def all_reduce(self, x: Tensor, ranks: int) -> Tensor:
+        """The sum of every rank's `x`, over torch.distributed's default group. It may use up `x`."""
+        dist.all_reduce(x := x.contiguous())
+        return x
+
+    def all_gather(self, x: Tensor, ranks: int, size: int) -> Tensor:
+        """Every rank's `x` in turn along the last axis, which is then cut to `size`."""
+        pieces = x.new_empty(ranks, *x.shape)
+        dist.all_gather(list(pieces), x.contiguous())
+        return pieces.movedim(0, -2).flatten(-2)[..., :size].contiguous()

@@ -69,6 +69,8 @@ class TracedOps(Ops):
     rope = _register(_reference.rope, _like_first)
     scale = _register(_reference.scale, _like_first)
     swiglu = _register(_reference.swiglu, lambda x, _: x.new_empty(*x.shape[:-1], x.shape[-1] // 2))
+    all_reduce = _register(_reference.all_reduce, _like_first, lambda x, ranks: _reference.all_reduce(x.clone(), ranks))
+    all_gather = _register(_reference.all_gather, lambda x, _, size: x.new_empty(*x.shape[:-1], size))
     # A graph has no side effects, so this op returns new caches. The runtime binds each to its input's address.
     cached_attention = _register(
         _reference.cached_attention,

@@ -29,7 +29,7 @@ def test_every_traced_op_is_compared_with_its_twin(tmp_path):
     folder = tiny.export(tmp_path / "checkpoint", tmp_path / "artifact", "onnx")
     nodes = [node for node in onnx.load(folder / TRACED, load_external_data=False).graph.node if node.domain == DOMAIN]
     compared = {op.name for layer in verify(folder, layers=True, context=2, new_tokens=1).layers for op in layer.ops}
-    assert {node.op_type for node in nodes} == set(OP_TYPES.values())
+    assert {node.op_type for node in nodes} == set(OP_TYPES.values()) - {"AllReduce", "AllGather"}  # see tests/split
     assert {node.name for node in nodes} <= compared
 
 

@@ -76,6 +76,9 @@ class KernelOps(Ops):
             return linear.gated(gate_up.x, gate_up.norm, gate_up, activation)
         return swiglu.swiglu(computed(gate_up), activation)
 
+    def all_reduce(self, x: Any, ranks: int) -> Tensor:
+        return super().all_reduce(computed(x), ranks)
+
     def cached_attention(
         self,
         q: Any,
