@@ -48,7 +48,10 @@ def check_replaceable(folder: Path, keep_foreign: bool = False) -> None:
 
 def _foreign(folder: Path) -> list[str]:
     """What an artifact's folder holds beside the artifact."""
-    return sorted({entry.name for entry in folder.iterdir()} - {MANIFEST, *parse_manifest(folder)[0].files})
+    files = {MANIFEST, *parse_manifest(folder)[0].files}
+    ranks = {name.partition("/")[0] for name in files if "/" in name}
+    entries = [*folder.iterdir(), *(entry for rank in ranks for entry in (folder / rank).glob("*"))]
+    return sorted({entry.relative_to(folder).as_posix() for entry in entries} - files - ranks)
 
 
 def seal(folder: Path, manifest: Manifest, known: Mapping[str, str] | None = None) -> None:
@@ -56,13 +59,18 @@ def seal(folder: Path, manifest: Manifest, known: Mapping[str, str] | None = Non
 
     `known` has the SHA-256 of files that were hashed as they were written.
     """
-    known, paths = known or {}, [path for path in sorted(folder.iterdir()) if path.name != MANIFEST]
-    sizes = {path.name: path.stat().st_size for path in paths}
-    digests = {path.name: known.get(path.name) or hashes.sha256(path, reread=True) for path in paths}
+    known, paths = known or {}, {path.relative_to(folder).as_posix(): path for path in _files(folder)}
+    paths.pop(MANIFEST, None)
+    sizes = {name: path.stat().st_size for name, path in paths.items()}
+    digests = {name: known.get(name) or hashes.sha256(path, reread=True) for name, path in paths.items()}
     for name, digest in known.items():
         hashes.remember_sha256(hashes.stamp(folder / name), digest, time.time_ns())
     sealed = replace(manifest, files=sizes, sha256=digests, format_version=FORMAT_VERSION)
     (folder / MANIFEST).write_text(sealed.to_json(), "utf-8")
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(filter(Path.is_file, folder.rglob("*")))
 
 
 def _work_folder(destination: Path) -> Path:
@@ -71,7 +79,7 @@ def _work_folder(destination: Path) -> Path:
 
 def leftover_bytes(destination: Path) -> int:
     """What a killed export left beside `destination`, which the next one deletes first."""
-    return sum(path.stat().st_size for path in _work_folder(destination.resolve()).glob("new/*"))
+    return sum(path.stat().st_size for path in _files(_work_folder(destination.resolve()) / "new"))
 
 
 @contextmanager
@@ -122,15 +130,19 @@ def staged(destination: Path, keep_foreign: bool = False) -> Iterator[Path]:
 
 def _last_written(folder: Path) -> Path:
     """A failed write names no file."""
-    return max(folder.glob("*"), key=lambda path: path.stat().st_mtime_ns, default=Path())
+    return max(_files(folder), key=lambda path: path.stat().st_mtime_ns, default=Path())
 
 
 def _take_over(new: Path, destination: Path, keep_foreign: bool) -> None:
     """Make `new` ready to be the only copy: on the disk, and with what the user had set up at `destination`."""
-    for path in filter(Path.is_file, new.rglob("*")):
+    for rank in filter(Path.is_dir, new.iterdir()):
+        if (destination / rank.name).is_dir():
+            _copy_access(destination / rank.name, rank)
+    for path in _files(new):
         with path.open("r+b" if sys.platform == "win32" else "rb") as file:
             os.fsync(file.fileno())
-        if earlier := next((each for name in (path.name, MANIFEST) if (each := destination / name).exists()), None):
+        models = (destination / name for name in (path.relative_to(new), path.name, MANIFEST))
+        if earlier := next(filter(Path.exists, models), None):
             _copy_access(earlier, path)
     for name in _foreign(destination) if keep_foreign else ():
         if (path := destination / name).is_symlink():

@@ -3,9 +3,11 @@
 import zlib
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
-from llama_export.artifact.manifest import TRACED, WEIGHTS
+from llama_export.artifact.manifest import TRACED, WEIGHTS, Manifest
 
 
 def checksums(folder: Path) -> dict[str, int]:
@@ -18,3 +20,8 @@ def checksums(folder: Path) -> dict[str, int]:
             file.seek(offset)
             sums[name] = zlib.crc32(file.read(size))
     return sums
+
+
+def probe_checksums(folder: Path, manifest: Manifest) -> NDArray[np.uint32]:
+    """As the probe keeps them: each rank's in turn."""
+    return np.array([each for place, _ in manifest.shares(folder) for each in checksums(place).values()], np.uint32)

@@ -4,6 +4,7 @@ One call runs B sequences of S new tokens each, where B or S is 1.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -92,6 +93,11 @@ def cache_names(config: Config) -> list[tuple[str, str]]:
 
 def cache_shape(config: Config, batch: int, capacity: int) -> tuple[int, int, int, int]:
     return batch, config.kv_heads, capacity, config.head_dim
+
+
+def stacked(config: Config, ranks: int) -> Config:
+    """For the names and shapes of all ranks' caches in one graph: a model that has each rank's layers in turn."""
+    return replace(config.split(ranks), layers=config.layers * ranks)
 
 
 def whole_cache(config: Config, by_rank: Sequence[np.ndarray]) -> np.ndarray:

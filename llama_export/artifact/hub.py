@@ -10,7 +10,16 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from llama_export.artifact.atomic import link_or_copy
-from llama_export.artifact.manifest import ENGINE, MANIFEST, MODEL, TRACED, WEIGHTS, check_files, read_manifest
+from llama_export.artifact.manifest import (
+    ENGINE,
+    MANIFEST,
+    MODEL,
+    TRACED,
+    WEIGHTS,
+    check_files,
+    rank_path,
+    read_manifest,
+)
 from llama_export.user_cache import cache_folder
 from llama_export.write_errors import writing
 from llama_torch.errors import Error
@@ -41,7 +50,7 @@ def preview(artifact: str, revision: str | None) -> Path | None:
         if named := _as_id(artifact):
             snapshot = _download(named["repository"], named["revision"] or revision, [MANIFEST, "config.json"])
             if (snapshot / MANIFEST).is_file() and not (snapshot / "config.json").exists():
-                return _download(named["repository"], snapshot.name, [MODEL])
+                return _download(named["repository"], snapshot.name, [MODEL, rank_path(0, MODEL)])
     return None
 
 
@@ -62,18 +71,19 @@ def _as_id(artifact: str | os.PathLike[str]) -> re.Match[str] | None:
 def _download(repository: str, revision: str | None, names: list[str]) -> Path:
     from llama_torch.checkpoint.folder import download
 
-    return download(repository, revision, names, large=WEIGHTS in names)
+    return download(repository, revision, names, large=any(name.endswith(WEIGHTS) for name in names))
 
 
 def _install(repository: str, snapshot: Path, folder: Path) -> None:
     """An engine is a program, which TensorRT runs unchecked. So it stays behind, and `build` makes another."""
     manifest = read_manifest(snapshot)
-    files = {name: size for name, size in manifest.files.items() if name != ENGINE}
+    files = {name: size for name, size in manifest.files.items() if Path(name).name != ENGINE}
     hashes = {name: digest for name, digest in manifest.sha256.items() if name in files}
     manifest = replace(manifest, engine=None, files=files, sha256=hashes)
     _download(repository, snapshot.name, list(files))
-    check_files(snapshot, manifest, MODEL, TRACED, *files)
-    for name in (MODEL, TRACED):
+    graphs = *manifest.paths(MODEL), *manifest.paths(TRACED)
+    check_files(snapshot, manifest, *graphs, *files)
+    for name in graphs:
         if outside := _data_files(snapshot / name) - {WEIGHTS}:
             raise Error(f"{name} of {repository} reads {min(outside)!r}, which is not its weights, so it is refused.")
     with writing(folder):
@@ -81,6 +91,7 @@ def _install(repository: str, snapshot: Path, folder: Path) -> None:
         with TemporaryDirectory(dir=folder.parent) as work:
             (new := Path(work, "new")).mkdir()
             for name in files:
+                (new / name).parent.mkdir(exist_ok=True)
                 link_or_copy((snapshot / name).resolve(), new / name)
             (new / MANIFEST).write_text(manifest.to_json(), "utf-8")
             try:

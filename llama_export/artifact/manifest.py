@@ -96,6 +96,10 @@ class Manifest:
         ranks = self.tensor_parallel
         return [rank_path(index, name) for index in range(ranks)] if ranks > 1 else [name]
 
+    def size(self, name: str) -> int:
+        """The bytes of that file, over all ranks."""
+        return sum(self.files[path] for path in self.paths(name))
+
     def to_dict(self) -> dict[str, Any]:
         fields = {"format": FORMAT, "format_version": self.format_version, **asdict(self)}
         if self.format_version == 1:
