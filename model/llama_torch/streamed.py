@@ -55,7 +55,8 @@ def filled_parts(config: Config, read: Read, ops: Ops | None = None) -> Iterator
 def run_part(part: nn.Module, x: Tensor, logit_rows: Tensor | None = None) -> Tensor:
     """One part in fp32, on whole sequences: token ids [B, S] for the embedding, else [B, S, H]."""
     if isinstance(part, Embedding):
-        return part(x).float()
+        rows = part.ops.embedding(x, part.weight).float()  # a 16-bit table's are widened before they are scaled
+        return rows if part.scale == 1 else part.ops.scale(rows, part.scale)
     batch, length, _ = x.shape
     positions = torch.arange(length)
     if not isinstance(part, Block):

@@ -1,11 +1,13 @@
 """What Phi, SmolLM3 and Granite have that other families lack, in the eager model."""
 
 import pytest
+import torch
 
 from llama_torch.checkpoint import open_checkpoint, read_config
 from llama_torch.config import check_context
 from llama_torch.errors import Error
-from tests.checkpoints import load_oracle, tiny_model, write_tiny
+from llama_torch.streamed import eager_logits
+from tests.checkpoints import load_oracle, oracle_logits, relative_error, tiny_model, write_tiny
 from tests.model.cases import ALTERNATING, MULTIPLIERS, PUBLISHED, VARIANTS, YARN, longrope, rope
 from tests.model.parity import TOKENS, edit_json, error_against, write_json
 from tests.model.test_lora import open_both, train
@@ -40,6 +42,13 @@ def test_keys_mean_what_they_do_in_transformers(tmp_path, family, drop, changes)
     tiny_model(family, **biases).save_pretrained(tmp_path)
     edit_json(tmp_path / "config.json", drop, **changes)
     assert error_against(load_oracle(tmp_path), open_checkpoint(str(tmp_path))) < 1e-4
+
+
+def test_a_16_bit_embedding_is_scaled_in_fp32(tmp_path):
+    oracle = write_tiny(tmp_path, "granite", dtype=torch.bfloat16, **MULTIPLIERS)
+    checkpoint = open_checkpoint(str(tmp_path))
+    logits = eager_logits(checkpoint.config, checkpoint.read, torch.tensor(TOKENS[None]))[0].numpy()
+    assert relative_error(logits, oracle_logits(oracle, TOKENS)) < 1e-4
 
 
 def test_longrope_is_short_up_to_its_trained_length_and_long_only_when_asked(tmp_path):
