@@ -13,8 +13,10 @@ from llama_export.artifact.manifest import TOKENIZER, WEIGHTS, Manifest, check_f
 from llama_export.backends.cuda import driver
 from llama_export.backends.selection import open_backend
 from llama_export.generation.llm import LLM
+from llama_export.generation.tasks import require_task
 from llama_export.sizing import artifact_gpu_bytes, available_ram, cache_bytes
 from llama_export.targets import BackendChoice
+from llama_torch.config import GENERATE
 from llama_torch.errors import Error
 
 
@@ -41,11 +43,15 @@ def load(
     folder = locate(folder)
     manifest = read_manifest(folder)
     tokenizer = read_tokenizer(folder, manifest)
+    if manifest.config.task != GENERATE:  # short texts are quick only if they share a pass
+        max_batch = max_batch or batch_for_many(folder, backend, device)
     sized = _with_slots(folder, manifest, max_batch or manifest.max_batch, backend)
     with ExitStack() as on_failure:
         drafter = None
         if draft is not None:
             small = read_manifest(draft := locate(draft))
+            require_task(manifest, GENERATE, "Using a draft")
+            require_task(small, GENERATE, f"Drafting with {draft}")
             if _vocabulary(read_tokenizer(draft, small), small) != _vocabulary(tokenizer, manifest):
                 raise Error(f"{draft} cannot draft for {folder}: their tokenizers differ. Use a model of its family.")
             small = replace(small, max_batch=min(sized.max_batch, _most_slots(small) or sized.max_batch))

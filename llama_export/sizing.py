@@ -11,7 +11,7 @@ from llama_export.artifact.contract import longest_chunk
 from llama_export.artifact.engine_form import COPY_COST, SLICES, WHOLE, EngineForm, best_cache_access
 from llama_export.artifact.manifest import ENGINE, MODEL, WEIGHTS, Manifest
 from llama_export.targets import Target
-from llama_torch.config import Config
+from llama_torch.config import EMBED, Config
 from llama_torch.errors import Error
 
 GB = 10**9
@@ -44,7 +44,8 @@ def _table(config: Config) -> int:
 
 
 def _tables(config: Config) -> int:
-    return _table(config) * (1 if config.tied_head else 2)
+    head = 0 if config.tied_head or config.task == EMBED else config.output_size * config.hidden_size
+    return _table(config) + head
 
 
 def _qkv_rows(config: Config) -> int:
@@ -120,7 +121,7 @@ def activation_bytes(config: Config, dtype: str, context: int, batch: int) -> in
     copy = cache_bytes(config, dtype, context) // config.layers  # of one layer's K and V
     masks = len({config.window(layer) for layer in range(config.layers)})
     scores = context * (masks * element + form.decomposable * config.heads * _SCORE_BYTES)  # for each token
-    products = element * max(3 * config.ffn_size + 2 * config.hidden_size, config.vocab_size)
+    products = element * max(3 * config.ffn_size + 2 * config.hidden_size, config.output_size)
     in_products = _FIXED_WORKSPACE + form.max_chunk * (products + masks * element * context)
     prefill = max(copy + form.max_chunk * scores, in_products)
     copies = 0 if form.cache_access == WHOLE else 1 + form.decomposable
@@ -132,7 +133,7 @@ def gpu_bytes(config: Config, dtype: str, context: int, batch: int, weights: int
         "weights": weights,
         "cache": cache_bytes(config, dtype, context, batch),
         "activations": activations,
-        "logits": 4 * config.vocab_size * max(longest_chunk(context), batch),
+        "logits": 4 * config.output_size * max(longest_chunk(context), batch),
         "CUDA context (estimated)": _CUDA_CONTEXT,
     }
 

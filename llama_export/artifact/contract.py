@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llama_torch.config import Config
+from llama_torch.config import EMBED, Config
 
 Ints = NDArray[np.int64]
 
@@ -59,14 +59,16 @@ INPUTS = (
 )
 OUTPUTS = (
     Port(NEXT_TOKENS, "int64", ("batch", "rows")),  # the greedy choice
-    Port(LOGITS, "fp32", ("batch", "rows", "vocab_size")),
+    Port(LOGITS, "fp32", ("batch", "rows", "output_size")),
     Port(HIDDEN, "fp32", ("batch", "rows", "hidden_size")),  # what the head multiplies: the states after the final norm
 )
 STEP_INPUTS = {port.name: port.axes for port in INPUTS}
 
 
-def outputs(hidden: bool) -> tuple[Port, ...]:
+def outputs(config: Config, hidden: bool) -> tuple[Port, ...]:
     """Those of one graph, other than the cache. `hidden` is the manifest's `hidden_output`."""
+    if config.task == EMBED:
+        return tuple(port for port in OUTPUTS if port.name == HIDDEN)
     return tuple(port for port in OUTPUTS if hidden or port.name != HIDDEN)
 
 

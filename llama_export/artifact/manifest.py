@@ -139,7 +139,7 @@ def parse_manifest(folder: Path) -> tuple[Manifest, bool]:
                 raise ValueError(f"{name} is no name for one of an artifact's files")
         if type(ranks := fields.get("tensor_parallel", 1)) is not int or not 0 < ranks <= fields["config"]["heads"]:
             raise ValueError(f"the model cannot have {ranks} ranks")
-        fields |= {"config": Config.from_dict(fields["config"]), "text": Text(**fields["text"])}
+        fields |= {"config": Config.from_dict(fields["config"]), "text": Text.from_dict(fields["text"])}
         return Manifest(**fields), version == 1 or saved.get(_OWN_HASH) == _own_hash(saved)
     except (FileNotFoundError, NotADirectoryError):
         raise Error(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from llama_torch.pooling import Pooling
 from llama_torch.text import TextSetup
 
 
@@ -15,8 +16,13 @@ class Text:
     stop_token_ids: list[int] = field(default_factory=list)
     sampling: dict[str, Any] = field(default_factory=dict)
     tool_template: str | None = None
+    pooling: Pooling | None = None
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Self:
+        return cls(**fields | {"pooling": Pooling(**pooling) if (pooling := fields.get("pooling")) else None})
 
     @classmethod
     def of(cls, setup: TextSetup) -> Self:
         stops = list(setup.stop_token_ids)
-        return cls(setup.chat_template, setup.special_tokens, stops, setup.sampling, setup.tool_template)
+        return cls(setup.chat_template, setup.special_tokens, stops, setup.sampling, setup.tool_template, setup.pooling)

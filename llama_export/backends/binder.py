@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from llama_export.artifact import contract
 from llama_export.artifact.contract import Call, CallShape, Port
 from llama_export.backends.protocol import Limits, StepOutput
-from llama_torch.config import Config
+from llama_torch.config import EMBED, Config
 
 ALIGNMENT = 256  # of every address that TensorRT is given
 ELEMENTS = {"int64": np.dtype("i8"), "fp32": np.dtype("f4"), "fp16": np.dtype("f2"), "bf16": np.dtype(bfloat16)}
@@ -51,7 +51,7 @@ class Binder:
         self._longest = CallShape(1, limits.max_chunk, limits.max_context, limits.max_chunk)
         widest = CallShape(limits.max_batch, 1, limits.max_context, 1)
         self._spans: dict[Port, tuple[str, slice]] = {}  # each port's block, and its bytes there
-        for port in (*contract.INPUTS, *contract.outputs(limits.hidden)):
+        for port in (*contract.INPUTS, *contract.outputs(config, limits.hidden)):
             block = CONSTANTS if port.constant else INPUTS if port.fill else RESULTS
             start = self.sizes[block]
             self.sizes[block] += _aligned(max(self._bytes(port, self._longest), self._bytes(port, widest)))
@@ -80,7 +80,11 @@ class Binder:
 
     def results(self, shape: CallShape, logits: bool, hidden: bool) -> StepOutput:
         """Views of the host's block, as [B, rows, ...]. Each output has the name of its field."""
-        return StepOutput(**{port.name: self._view(port, shape) for port in self._wanted(logits, hidden)})
+        views = {port.name: self._view(port, shape) for port in self._wanted(logits, hidden)}
+        if self._config.task == EMBED:
+            states = views[contract.HIDDEN]
+            return StepOutput(np.zeros(states.shape[:2], np.int64), states, states)
+        return StepOutput(**views)
 
     def tensors(self, shape: CallShape) -> Iterator[Tensor]:
         """Everything to bind for a call."""
@@ -105,7 +109,7 @@ class Binder:
         return range(first, first + self.sizes[CACHE], self._cache_tensor)
 
     def _wanted(self, logits: bool, hidden: bool) -> list[Port]:
-        return [port for port in contract.outputs(hidden) if logits or port.name != contract.LOGITS]
+        return [port for port in contract.outputs(self._config, hidden) if logits or port.name != contract.LOGITS]
 
     def _write(self, block: str, call: Call) -> None:
         for port in contract.INPUTS:

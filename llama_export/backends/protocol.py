@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from llama_export.artifact.contract import longest_chunk
 from llama_export.artifact.manifest import Manifest
+from llama_torch.config import GENERATE
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
@@ -37,10 +38,13 @@ class Step(NamedTuple):
 
 
 class StepOutput(NamedTuple):
-    """The wanted rows of each segment in turn. They may be the backend's own buffers, valid until its next step."""
+    """The wanted rows of each segment in turn. They may be the backend's own buffers, valid until its next step.
+
+    A classifier's logits are those of its labels. A model that embeds has none, and gives its hidden states for them.
+    """
 
     next_tokens: Ints  # [rows]: the greedy choice
-    logits: Floats | None = None  # [rows, vocabulary]
+    logits: Floats | None = None  # [rows, the config's output_size]
     hidden: Floats | None = None  # [rows, hidden size]
 
 
@@ -60,12 +64,13 @@ class Limits:
     mixed: bool = False  # whether any mix of segments shares one pass over the weights; otherwise only single tokens do
     hidden: bool = False  # whether a step may ask for hidden states
     repeatable: bool = False  # whether a token's results have the same bits however the steps were cut and shared
+    task: str = GENERATE
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Limits":
         chunk = manifest.engine["max_chunk"] if manifest.engine else longest_chunk(manifest.max_context)
         sizes = manifest.config.vocab_size, manifest.max_context, manifest.max_batch, chunk
-        return cls(*sizes, hidden=manifest.hidden_output)
+        return cls(*sizes, hidden=manifest.hidden_output, task=manifest.config.task)
 
     def check(self, step: Step) -> None:
         """Runtimes take a bad step without a word, and then read or write any address."""

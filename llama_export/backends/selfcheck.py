@@ -13,9 +13,10 @@ import numpy as np
 from llama_export.artifact.manifest import ENGINE, MODEL, PROBE, WEIGHTS, Manifest, cure_for
 from llama_export.artifact.probe import Probe, read_probe
 from llama_export.backends.protocol import Backend, Floats, Ints, Segment, Step
-from llama_export.divergence import kl
+from llama_export.divergence import Measure, kl, measure_for
 from llama_export.progress import log
 from llama_export.user_cache import cache_path, fingerprint, recall, remember
+from llama_torch.config import EMBED
 from llama_torch.errors import Error
 
 # Kernels round at other points than the probe's eager model did, and some keep RoPE or softmax in 16 bits.
@@ -23,9 +24,9 @@ _TIMES_THE_MEAN, _TIMES_THE_WORST = 10, 8
 _FLOOR = {"fp32": 1e-6, "fp16": 1e-5, "bf16": 1e-4}  # nats; for models so flat that rounding barely shows
 
 
-def rounding_tolerance(probe: Probe, dtype: str) -> float:
+def rounding_tolerance(probe: Probe, dtype: str, measure: Measure = kl) -> float:
     """The mean KL divergence, in nats, that computing in `dtype` may cost this model."""
-    by_sequence = kl(probe.logits, probe.rounded_logits).mean(-1)
+    by_sequence = measure(probe.logits, probe.rounded_logits).mean(-1)
     return float(min(_TIMES_THE_MEAN * by_sequence.mean(), _TIMES_THE_WORST * by_sequence.max())) + _FLOOR[dtype]
 
 
@@ -36,6 +37,8 @@ def checked_step(backend: Backend, *segments: Segment) -> tuple[Floats, Ints]:
     """
     chosen, logits, _ = backend.step(Step(segments))
     assert logits is not None
+    if backend.limits.task == EMBED:  # it chooses nothing
+        return logits.copy(), np.zeros_like(chosen)
     known = chosen.clip(0, logits.shape[-1] - 1)
     right = (known == chosen) & (logits[np.arange(len(known)), known] == logits.max(-1))
     return np.where(right[:, None], logits, np.float32("nan")), np.where(right, known, 0)
@@ -55,9 +58,9 @@ class Replay:
     tolerance: float
 
     @classmethod
-    def of(cls, phases: Mapping[str, Phase], probe: Probe, dtype: str) -> "Replay":
-        nats = {name: float(kl(phase.exact, phase.logits).mean()) for name, phase in phases.items()}
-        return cls(nats, rounding_tolerance(probe, dtype))
+    def of(cls, phases: Mapping[str, Phase], probe: Probe, dtype: str, measure: Measure = kl) -> "Replay":
+        nats = {name: float(measure(phase.exact, phase.logits).mean()) for name, phase in phases.items()}
+        return cls(nats, rounding_tolerance(probe, dtype, measure))
 
     @property
     def worst_phase(self) -> str:
@@ -87,7 +90,7 @@ def run_probe(backend: Backend, probe: Probe) -> dict[str, Phase]:
 
 
 def replay_probe(backend: Backend, probe: Probe, dtype: str) -> Replay:
-    return Replay.of(run_probe(backend, probe), probe, dtype)
+    return Replay.of(run_probe(backend, probe), probe, dtype, measure_for(backend.limits.task))
 
 
 def require_probe(backend: Backend, folder: Path, manifest: Manifest, circumstances: object) -> None:

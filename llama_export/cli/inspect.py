@@ -170,7 +170,7 @@ def _show_artifact(report: Report) -> None:
     imported = (manifest["quantization"] or {}).get("imported")
     section("Model", _architecture(config, imported and f"{manifest['quantization']['format']} ({imported})"))
     text = text | {"chat_template": "yes" if text["chat_template"] else "none"}
-    section("Text", [(key, _plain(value)) for key, value in text.items()])
+    section("Text", [(key, _plain(value)) for key, value in text.items() if value is not None])
     section("Files", [(name, readable(size)) for name, size in files.items()])
     for side in ("inputs", "outputs"):
         section(side.title(), _without_later_layers(report[side]))
@@ -206,6 +206,8 @@ def _architecture(config: Report, quantized: str | None = None) -> list[tuple[st
     present += [f"{part} scale {scale:g}" for part, scale in scales.items() if scale != 1]
     return [
         ("family", f"{config['family']}, stored in {quantized or config['dtype']}"),
+        *([("task", config["task"])] if config["task"] != "generate" else []),
+        *([("labels", _plain(list(config["labels"])))] if config["labels"] else []),
         ("layers", f"{config['layers']}, hidden size {config['hidden_size']:,}"),
         ("attention", f"{config['heads']} heads of {config['head_dim']}, {config['kv_heads']} for K and V"),
         ("MLP", f"{config['ffn_size']:,}, {config['activation']}"),

@@ -63,13 +63,20 @@ def run(
     prompt_logprobs: Annotated[int | None, typer.Option(metavar="N", help="Likewise for the prompt.")] = None,
     speculate: Annotated[bool, typer.Option(help="Check several drafted tokens in one step.")] = True,
     draft: Annotated[Path | None, typer.Option(metavar="DIR", help="A smaller artifact to draft with.")] = None,
+    prompt_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="To embed: the checkpoint's prompt to put first, such as query.")
+    ] = None,
+    dimensions: Annotated[int | None, typer.Option(help="To embed: keep this many of the first values.")] = None,
+    truncate_prompt_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="To embed or classify: cut texts to N tokens; -1 to the context.")
+    ] = None,
     max_batch: MaxBatch = None,
     backend: BackendName = "auto",
     device: Device = 0,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
-    """Generate text from an artifact."""
+    """Generate text from an artifact; or embed or classify, if its model does that."""
     from llama_export.generation.inputs import parse_ids, parse_json, read_entries, read_schema
     from llama_export.generation.options import Options
     from llama_export.generation.text import is_chat
@@ -98,6 +105,7 @@ def run(
         "speculate": speculate,
     }
     Options.resolve(options, {})  # mistakes are refused before the model loads
+    pooling = {"prompt_name": prompt_name, "dimensions": dimensions, "truncate_prompt_tokens": truncate_prompt_tokens}
     if prompt is not None and input_file:
         raise Error("Give a PROMPT or --input, not both.")
     if system is not None and (raw or ids):
@@ -123,6 +131,11 @@ def run(
         max_batch=max_batch,
         chat_template=template,
     ) as llm:
+        if llm.manifest.text.pooling:
+            stated = options | {"ignore_eos": ignore_eos or None, "speculate": None, "system": system}
+            return _pool(llm, prompt, entries, stated | pooling, ids)
+        if name := next((name for name, value in pooling.items() if value is not None), None):
+            raise Error(f"--{name.replace('_', '-')} is not for a model that generates text. Leave it out.")
         chat = system is not None or (not raw and not ids and bool(llm.manifest.text.chat_template))
         opening = [] if system is None else [{"role": "system", "content": system}]
 
@@ -150,16 +163,35 @@ def _print_json(fields: dict[str, Any]) -> None:
     print(json.dumps(fields), flush=True)
 
 
-def _answer_all(llm: "LLM", entries: list["Entry"], requests: list["Request"]) -> None:
+def _pool(llm: "LLM", prompt: str | None, entries: list["Entry"] | None, options: dict[str, Any], ids: bool) -> None:
+    from llama_export.cli.run_pooled import described, preparer
+
+    prepare = preparer(llm, options, ids)
+    if entries is not None:
+        requests = [entry.prepare(prepare) for entry in entries]
+        _answer_all(llm, entries, requests, lambda request, _: described(llm, request))
+    elif prompt is not None:
+        [_] = llm.results([request := prepare(prompt)])
+        _print_json(described(llm, request))
+    else:
+        raise Error(f"This model does not chat. Give it a PROMPT to {llm.manifest.config.task}, or --input.")
+
+
+def _answer_all(
+    llm: "LLM",
+    entries: list["Entry"],
+    requests: list["Request"],
+    describe: Callable[[Any, "Result"], dict[str, Any]] = lambda _, result: asdict(result),
+) -> None:
     """A line that fails gets its error in place of a result, and the others are answered all the same."""
     from llama_export.generation.batch_progress import counted
 
     failures = []
     endings = (update for update in llm.updates(requests, raising=False) if update.result or update.error)
     shown = endings if sys.stdout.isatty() else counted(endings, len(entries))  # on a terminal, the results show it
-    for entry, ending in zip(entries, shown, strict=True):
+    for entry, request, ending in zip(entries, requests, shown, strict=True):
         if ending.result:
-            _print_json(entry.labels | asdict(ending.result))
+            _print_json(entry.labels | describe(request, ending.result))
         else:
             _print_json(entry.labels | {"error": str(ending.error)})
             failures.append(f"{entry.place}: {ending.error}")

@@ -18,7 +18,7 @@ def counted(endings: Iterable[Item], total: int) -> Iterator[Item]:
 
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-            yield from bar.track(endings, total, description="Generating")
+            yield from bar.track(endings, total, description="Prompts")
         return
     started = shown = monotonic()
     for done, ending in enumerate(endings, 1):

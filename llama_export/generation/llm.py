@@ -1,11 +1,11 @@
 """The Python API: a loaded model, whose calls submit requests to the loop and step it until they end."""
 
 from collections import deque
-from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
 from contextlib import aclosing, closing
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -16,13 +16,32 @@ from llama_export.generation.batch_progress import counted
 from llama_export.generation.keywords import GenerationOptions
 from llama_export.generation.loop import Loop
 from llama_export.generation.options import Options
+from llama_export.generation.pooled_request import PooledRequest
+from llama_export.generation.pooler import Pooler
 from llama_export.generation.request import Request
 from llama_export.generation.results import Result, Update
+from llama_export.generation.tasks import require_task
 from llama_export.generation.text import Codec, Prompt
+from llama_torch.config import CLASSIFY, EMBED, GENERATE
 from llama_torch.errors import Error
 
 if TYPE_CHECKING:
     from llama_export.generation.async_updates import AsyncUpdates
+
+AnyRequest = TypeVar("AnyRequest", bound=Request)
+
+
+def _each(call: str, prompts: Iterable[Prompt], prepare: Callable[[Prompt], AnyRequest]) -> list[AnyRequest]:
+    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+        cure = "Use generate for one." if call == "generate_batch" else "Put even one in a list."
+        raise Error(f"{call} takes a list of prompts. {cure}")
+    requests = []
+    for index, prompt in enumerate(prompts):
+        try:
+            requests.append(prepare(prompt))
+        except Error as cause:
+            raise Error(f"prompts[{index}]: {cause}") from None
+    return requests
 
 
 class LLM:
@@ -60,14 +79,9 @@ class LLM:
 
         With `progress`, standard error shows how many are done.
         """
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-            raise Error("generate_batch takes a list of prompts. Use generate for one.")
-        resolved, requests = Options.resolve(options, self.manifest.text.sampling), []
-        for index, prompt in enumerate(prompts):
-            try:
-                requests.append(Request(prompt, resolved, self.codec, self.backend.limits))
-            except Error as cause:
-                raise Error(f"prompts[{index}]: {cause}") from None
+        require_task(self.manifest, GENERATE, "Generating")
+        resolved, limits = Options.resolve(options, self.manifest.text.sampling), self.backend.limits
+        requests = _each("generate_batch", prompts, lambda prompt: Request(prompt, resolved, self.codec, limits))
         with closing(self.results(requests)) as results:
             return list(counted(results, len(requests)) if progress else results)
 
@@ -99,6 +113,7 @@ class LLM:
 
     def logits(self, token_ids: Prompt) -> Floats:
         """The logits after each token: float32 [tokens, vocabulary]."""
+        require_task(self.manifest, GENERATE, "logits")
         request = self.prepare(token_ids, max_new_tokens=0)
         logits = np.empty((request.prompt_tokens, self.backend.limits.vocab_size), np.float32)
         request.read_prompt_logits = lambda start, rows: np.copyto(logits[start : start + len(rows)], rows)
@@ -107,8 +122,50 @@ class LLM:
             raise Error("The model was closed before the logits were complete.")
         return logits
 
+    def embed(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+        progress: bool = False,
+    ) -> Floats:
+        """float32 [prompts, dimensions], pooled and normalised as the checkpoint's sentence-transformers files say.
+
+        `prompt`, or the checkpoint's prompt called `prompt_name`, goes in front of each text. `dimensions` keeps that
+        many of the first values, and normalises those. `truncate_prompt_tokens` cuts texts, -1 to the context.
+        """
+        require_task(self.manifest, EMBED, "embed")
+        request = self.pooler.requests(prompt_name, prompt, dimensions, truncate_prompt_tokens)
+        return self._vectors(_each("embed", prompts, request), dimensions or self.pooler.width, progress)
+
+    def classify(
+        self, prompts: Iterable[Prompt], *, truncate_prompt_tokens: int | None = None, progress: bool = False
+    ) -> Floats:
+        """float32 [prompts, labels]: the scores, before any softmax. `manifest.config.labels` names the columns."""
+        require_task(self.manifest, CLASSIFY, "classify")
+        request = self.pooler.requests(truncate_prompt_tokens=truncate_prompt_tokens)
+        return self._vectors(_each("classify", prompts, request), self.pooler.width, progress)
+
+    @cached_property
+    def pooler(self) -> Pooler:
+        """Of a model that embeds or classifies."""
+        return Pooler(self.manifest, self.codec, self.backend.limits)
+
+    def _vectors(self, requests: list[PooledRequest], width: int, progress: bool) -> Floats:
+        vectors = np.empty((len(requests), width), np.float32)
+        with closing(self.results(requests)) as results:
+            for index, result in enumerate(counted(results, len(requests)) if progress else results):
+                if result.finish_reason == "cancelled":
+                    raise Error("The model was closed before the results were complete.")
+                vectors[index] = requests[index].vector
+        return vectors
+
     def prepare(self, prompt: Prompt, /, **options: Unpack[GenerationOptions]) -> Request:
         """Check a request and tokenize its prompt, without queueing it."""
+        require_task(self.manifest, GENERATE, "Generating")
         return Request(prompt, Options.resolve(options, self.manifest.text.sampling), self.codec, self.backend.limits)
 
     def updates(self, requests: Sequence[Request], raising: bool = True) -> Generator[Update, None, None]:

@@ -14,6 +14,7 @@ from llama_export.generation.request import Request
 from llama_export.generation.results import Update
 from llama_export.generation.slots import Slots, common_length
 from llama_export.generation.waiting import Waiting
+from llama_torch.config import GENERATE
 from llama_torch.errors import Error
 
 SHARED_CHUNK = 128  # prompt tokens in a step that other sequences generate in, or other callers wait for
@@ -158,10 +159,11 @@ class Loop:
 
     def _prompt_segments(self, budget: int) -> list[Segment]:
         segments, begun = [], self._reading_order()
+        generates = self.slots.limits.task == GENERATE  # or a row is far shorter than a vocabulary
         while budget > 0 and (slot := begun.popleft() if begun else self._admit()) is not None:
             request = self._running[slot]
             scored = bool(request.read_prompt_logits)
-            size = min(budget, self.slots.limits.max_chunk, _SCORED_CHUNK if scored else budget)
+            size = min(budget, self.slots.limits.max_chunk, _SCORED_CHUNK if scored and generates else budget)
             tokens = request.tokens[request.cached : request.cached + size]
             is_last = request.cached + size >= len(request.tokens)
             segments.append(Segment(slot, request.cached, tokens, len(tokens) if scored else int(is_last)))

@@ -25,6 +25,22 @@ def tokenize(tokenizer: Tokenizer, text: str, add_special_tokens: bool, context:
         size *= 2
 
 
+def tokenize_cut(tokenizer: Tokenizer, text: str, context: int, limit: int | None, side: str) -> list[int]:
+    """With a `limit`, tokens past it are dropped from that `side`, but never those that the tokenizer adds."""
+    if limit is None:
+        return tokenize(tokenizer, text, True, context).ids
+    check_unicode(text)
+    size = (limit + _CUT_TOKENS) * _CHARACTERS_PER_TOKEN
+    while True:
+        [encoding] = tokenizer.encode_batch(
+            [text[:size] if side == "right" else text[-size:]], add_special_tokens=False
+        )
+        if size >= len(text) or len(encoding) > limit + _CUT_TOKENS:
+            encoding.truncate(max(limit - tokenizer.num_special_tokens_to_add(False), 0), direction=side)
+            return tokenizer.post_process(encoding).ids
+        size *= 2
+
+
 def too_long(size: str, context: int) -> PromptTooLong:
     return PromptTooLong(
         f"The prompt has {size}, but the context holds {context:,} tokens. "

@@ -58,7 +58,7 @@ class Codec:
         if isinstance(prompt, list | tuple | range) and len(prompt) > context:
             raise too_long(f"{len(prompt):,} {'messages' if is_chat(prompt) else 'tokens'}", context)
         if isinstance(prompt, str):
-            encoding = tokenize(self._require_tokenizer(), prompt, True, context)
+            encoding = tokenize(self.require_tokenizer(), prompt, True, context)
             ids = encoding.ids
             # The mask marks what the tokenizer added: leave out its BOS if the text brought one.
             ids = ids[1:] if len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0] else ids
@@ -132,20 +132,20 @@ class Codec:
         """Compile a schema ahead of its use. The first one also indexes the vocabulary, which takes a moment."""
         self._vocabulary.grammar(self._vocabulary.schema_source(schema))
 
-    def _require_tokenizer(self) -> Tokenizer:
+    def require_tokenizer(self) -> Tokenizer:
         if not self.tokenizer:
             raise Error("This artifact has no tokenizer, so it cannot handle text. Give token ids (`run --ids`).")
         return self.tokenizer
 
     @cached_property
     def _special_names(self) -> dict[int, str]:
-        added = self._require_tokenizer().get_added_tokens_decoder()
+        added = self.require_tokenizer().get_added_tokens_decoder()
         return {id: token.content for id, token in added.items() if token.special}
 
     @cached_property
     def _verbatim(self) -> dict[int, str]:
         """Added tokens are plain text, but a byte-level decoder would read letters such as é in them as bytes."""
-        tokenizer = self._require_tokenizer()
+        tokenizer = self.require_tokenizer()
         if not tokenizer.decoder or tokenizer.decoder.decode(["Ã©"]) != "é":
             return {}
         return {
@@ -158,20 +158,20 @@ class Codec:
 
     @cached_property
     def _lead_in(self) -> list[int]:
-        return self._require_tokenizer().encode("a", add_special_tokens=False).ids
+        return self.require_tokenizer().encode("a", add_special_tokens=False).ids
 
     @cached_property
     def _markers(self) -> dict[str, int]:
-        return marker_tokens(self._require_tokenizer())
+        return marker_tokens(self.require_tokenizer())
 
     @cached_property
     def _chat(self) -> "ChatFormat":
         from llama_export.generation.chat_format import ChatFormat
 
-        return ChatFormat(self._require_tokenizer(), self._setup, self._limits.max_context, self._hidden_size)
+        return ChatFormat(self.require_tokenizer(), self._setup, self._limits.max_context, self._hidden_size)
 
     @cached_property
     def _vocabulary(self) -> "Vocabulary":
         from llama_export.generation.grammar import Vocabulary
 
-        return Vocabulary(self._require_tokenizer(), self._limits.vocab_size, self._setup.stop_token_ids)
+        return Vocabulary(self.require_tokenizer(), self._limits.vocab_size, self._setup.stop_token_ids)

@@ -21,7 +21,7 @@ from llama_export.graph.rewrite import make_model, replay
 from llama_ops.builder import Builder
 from llama_ops.definitions import OPSET
 from llama_ops.traced import TRANSLATIONS, TracedOps
-from llama_torch.config import Config
+from llama_torch.config import EMBED, Config
 from llama_torch.decoder import Block, Embedding, Head, Step, stored_name
 
 ROPE_TABLES = ("rope.cos", "rope.sin")
@@ -60,12 +60,14 @@ def trace(config: Config, dtype: torch.dtype, capacity: int) -> ir.Model:
     final_norm = next(node for node in reversed(op.nodes) if node.op_type == "RMSNorm")
     hidden = op("Cast", final_norm.outputs[0], to=ir.DataType.FLOAT)
 
-    _declare(logits, contract.LOGITS, ir.DataType.FLOAT, ["batch", "rows", config.vocab_size])
-    _declare(next_tokens, contract.NEXT_TOKENS, ir.DataType.INT64, ["batch", "rows"])
+    if config.task != EMBED:
+        _declare(logits, contract.LOGITS, ir.DataType.FLOAT, ["batch", "rows", config.output_size])
+        _declare(next_tokens, contract.NEXT_TOKENS, ir.DataType.INT64, ["batch", "rows"])
     _declare(hidden, contract.HIDDEN, ir.DataType.FLOAT, ["batch", "rows", config.hidden_size])
     for value, (_, name) in zip(updated, contract.cache_names(config), strict=True):
         _declare(value, name, element, cache_shape)
-    return make_model(op, inputs + cache, [logits, next_tokens, *updated, hidden], weights.values())
+    choices = [] if config.task == EMBED else [logits, next_tokens]
+    return make_model(op, inputs + cache, [*choices, *updated, hidden], weights.values())
 
 
 def _kind(config: Config, layer: int) -> _Kind:

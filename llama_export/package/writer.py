@@ -12,6 +12,7 @@ from llama_export.artifact.checksums import checksums
 from llama_export.artifact.hub import locate
 from llama_export.artifact.manifest import TOKENIZER, TRACED, WEIGHTS, check_files, cure_for, read_manifest
 from llama_export.artifact.probe import read_probe
+from llama_export.generation.tasks import require_task
 from llama_export.loading import read_tokenizer
 from llama_export.package.card import model_card
 from llama_export.package.configs import config_files
@@ -19,6 +20,7 @@ from llama_export.package.graph import DATA, GRAPH, packaged_graph
 from llama_export.package.probe import replay_padded
 from llama_export.package.runtimes import NAMES, Runtime, check_runtimes, ignored_defaults
 from llama_export.progress import log
+from llama_torch.config import GENERATE
 from llama_torch.errors import Error
 
 
@@ -33,6 +35,7 @@ def package(artifact: str | os.PathLike[str], output: str | os.PathLike[str], ru
     if folder.is_dir() and any(folder.iterdir()):
         raise Error(f"{folder} holds files, so it is left alone. Choose a new or empty folder, or delete it first.")
     manifest = read_manifest(source)
+    require_task(manifest, GENERATE, "package")
     tokenizer = read_tokenizer(source, manifest)
     check_runtimes(runtimes, manifest, tokenizer)
     check_files(source, manifest, TRACED, WEIGHTS)

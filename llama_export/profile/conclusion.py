@@ -27,10 +27,14 @@ def _speed(point: Point) -> float:
     return point.decode_tokens_per_second or point.tokens_per_second
 
 
+def _verb(point: Point) -> str:
+    return "writes" if point.new_tokens else "reads"
+
+
 def _headline(ranked: list[str], named: dict[str, Profile]) -> str:
     point, *slower = (named[name].points[0] for name in ranked)
     requests = "one request" if point.batch == 1 else f"{point.batch} requests together"
-    text = f"{ranked[0]} writes {_speed(point):,.0f} tokens a second for {requests}"
+    text = f"{ranked[0]} {_verb(point)} {_speed(point):,.0f} tokens a second for {requests}"
     if slower:
         ratio = _speed(point) / _speed(slower[0])
         text += f", {'about' if ratio < _NOISE else f'{ratio:.1f} times'} as fast as {ranked[1]}"
@@ -43,12 +47,13 @@ def _findings(name: str, profile: Profile) -> Iterator[str]:
     memory, kind = (
         (profile.peak_device_bytes, "GPU memory") if profile.peak_device_bytes else (profile.peak_host_bytes, "RAM")
     )
+    answers = "starts to answer" if first.new_tokens else "answers"
     yield (
-        f"{name} starts to answer a {longest.prompt_tokens:,}-token prompt in {longest.first_token_ms.p50:,.0f} ms, "
+        f"{name} {answers} a {longest.prompt_tokens:,}-token prompt in {longest.first_token_ms.p50:,.0f} ms, "
         f"and takes {memory / 1e6:,.0f} MB of {kind}."
     )
     if (largest := max(profile.points, key=lambda point: point.batch)).batch > first.batch:
-        yield f"For {largest.batch} requests together it writes {_speed(largest):,.0f} tokens a second."
+        yield f"For {largest.batch} requests together it {_verb(largest)} {_speed(largest):,.0f} tokens a second."
     if (share := first.bandwidth_share or 0) >= _MOST_OF_THE_BANDWIDTH:
         cure = "a smaller model" if profile.precision == "int4" else "fewer bits a weight (--quantize)"
         yield f"It uses {share:.0%} of the memory's bandwidth, so a much faster answer takes {cure}."

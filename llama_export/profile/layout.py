@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from llama_export.profile.conclusion import conclusion
-from llama_export.profile.results import OpTime, Point, Profile, Report
+from llama_export.profile.results import Latency, OpTime, Point, Profile, Report
 from llama_export.report import provenance
 from llama_export.report.blocks import Block, Chart, Table, number
 
@@ -29,11 +29,12 @@ def blocks(report: Report) -> Iterator[Block]:
             for c in report.changes
         ]
         yield Table("Against the baseline", ["Artifact", "Figure", "Baseline", "Now", "Worse by", "Result"], rows, 2)
-    yield _latencies(named, report.runs)
+    writes = all(profile.points[0].new_tokens for profile in report.profiles)
+    yield _latencies(named, report.runs) if writes else _reading_speeds(named, report.runs)
     yield _artifacts(named)
-    yield from _latency_charts(named)
+    yield from _latency_charts(named, writes)
     if all(profile.ops for profile in report.profiles):
-        yield from _ops(named)
+        yield from _ops(named, writes)
 
 
 def _named(profiles: list[Profile]) -> dict[str, Profile]:
@@ -78,7 +79,7 @@ def _latencies(named: dict[str, Profile], runs: int) -> Table:
             f"{point.prompt_tokens:,}",
             str(point.batch),
             f"{point.first_token_ms.p50:,.1f}",
-            *(f"{ms:.2f}" for ms in (point.inter_token_ms.p50, point.inter_token_ms.p99)),
+            *(f"{ms:.2f}" for ms in (_between(point).p50, _between(point).p99)),
             f"{point.prefill_tokens_per_second:,.0f}",
             number(point.decode_tokens_per_second, ",.1f"),
             f"{point.tokens_per_second:,.1f}",
@@ -96,7 +97,29 @@ def _latencies(named: dict[str, Profile], runs: int) -> Table:
     return Table("Speed", header[first:], [row[first:] for row in rows], text_columns=1 - first, note=note)
 
 
-def _latency_charts(named: dict[str, Profile]) -> Iterator[Chart]:
+def _reading_speeds(named: dict[str, Profile], runs: int) -> Table:
+    rows = [
+        [
+            name,
+            f"{point.prompt_tokens:,}",
+            str(point.batch),
+            f"{point.first_token_ms.p50:,.1f}",
+            f"{point.tokens_per_second:,.0f}",
+            f"{point.tokens_per_second / point.prompt_tokens:,.1f}",
+        ]
+        for name, profile in named.items()
+        for point in profile.points
+    ]
+    header = ["Artifact", "Prompt tokens", "Prompts at once", "Time for all, ms", "Tokens/s", "Prompts/s"]
+    return Table("Speed", header, rows, note=f"Times are medians of {runs} run(s) after a warm-up.")
+
+
+def _between(point: Point) -> Latency:
+    assert point.inter_token_ms
+    return point.inter_token_ms
+
+
+def _latency_charts(named: dict[str, Profile], writes: bool) -> Iterator[Chart]:
     groups: dict[str, list[Point]] = {}
     for name, profile in named.items():
         for point in profile.points:
@@ -105,11 +128,14 @@ def _latency_charts(named: dict[str, Profile]) -> Iterator[Chart]:
     def by_prompt(figure: Callable[[Point], float]) -> dict[str, dict[int, float]]:
         return {name: {point.prompt_tokens: figure(point) for point in points} for name, points in groups.items()}
 
-    yield Chart("Time to first token", "lines", "prompt tokens", "ms", by_prompt(lambda p: p.first_token_ms.p50))
-    between = by_prompt(lambda point: point.inter_token_ms.p50)
+    first = by_prompt(lambda point: point.first_token_ms.p50)
+    yield Chart("Time to first token" if writes else "Time to the results", "lines", "prompt tokens", "ms", first)
+    if not writes:
+        return
+    between = by_prompt(lambda point: _between(point).p50)
     yield Chart("Time for each next token", "lines", "prompt tokens", "ms, median", between)
     spread = {
-        name: dict(zip(_PERCENTILES, np.percentile(points[0].inter_token_ms.samples, _PERCENTILES), strict=True))
+        name: dict(zip(_PERCENTILES, np.percentile(_between(points[0]).samples, _PERCENTILES), strict=True))
         for name, points in groups.items()
     }
     yield Chart(
@@ -117,7 +143,9 @@ def _latency_charts(named: dict[str, Profile]) -> Iterator[Chart]:
     )
 
 
-def _ops(named: dict[str, Profile]) -> Iterator[Block]:
+def _ops(named: dict[str, Profile], writes: bool) -> Iterator[Block]:
+    phases = {"decode": "writing", "prefill": "reading"} if writes else {"prefill": "reading"}
+
     def totals(phase: str, key: Callable[[OpTime], str]) -> dict[str, Counter]:
         sums: dict[str, Counter] = {name: Counter() for name in named}
         for name, profile in named.items():
@@ -128,7 +156,7 @@ def _ops(named: dict[str, Profile]) -> Iterator[Block]:
     def table(what: str, key: Callable[[OpTime], str], page_only: bool) -> Table:
         columns = {
             f"{name}: {doing}, ms" if len(named) > 1 else f"{doing.capitalize()}, ms": times
-            for phase, doing in (("decode", "writing"), ("prefill", "reading"))
+            for phase, doing in phases.items()
             for name, times in totals(phase, key).items()
         }
         names = list(dict.fromkeys(name for times in columns.values() for name in times))
@@ -136,12 +164,12 @@ def _ops(named: dict[str, Profile]) -> Iterator[Block]:
             names.sort(key=lambda name: -next(iter(columns.values()))[name])
         rows = [[name, *(f"{t[name]:,.2f} ({t[name] / t.total():.0%})" for t in columns.values())] for name in names]
         tokens = next(iter(named.values())).ops_prompt_tokens
-        note = (
-            f"Writing one token, and reading a prompt of {tokens}. Timing each operation slows it, so go by the shares."
-        )
+        note = f"Writing one token, and reading a prompt of {tokens}." if writes else f"Reading {tokens} tokens."
+        note += " Timing each operation slows it, so go by the shares."
         return Table(f"Time by {what}", [what.capitalize(), *columns], rows, page_only=page_only, note=note)
 
-    largest = {name: dict(times.most_common(_CHARTED_OPS)) for name, times in totals("decode", lambda o: o.op).items()}
-    yield Chart("Where the time for one token goes", "bars", "", "ms", largest)
+    by_op = totals(next(iter(phases)), lambda op: op.op)
+    largest = {name: dict(times.most_common(_CHARTED_OPS)) for name, times in by_op.items()}
+    yield Chart(f"Where the time for one {'token' if writes else 'prompt'} goes", "bars", "", "ms", largest)
     yield table("operation", lambda op: op.op, page_only=False)
     yield table("layer", lambda op: op.layer, page_only=True)

@@ -59,6 +59,7 @@ def _figures(profile: dict[str, Any]) -> dict[str, float]:
     for point in profile["points"]:
         where = "prompt {}, {} new, batch {}".format(*_shape(point))
         figures[f"first token ms, {where}"] = point["first_token_ms"]["p50"]
-        figures[f"inter-token ms, {where}"] = point["inter_token_ms"]["p50"]
+        if point["inter_token_ms"]:
+            figures[f"inter-token ms, {where}"] = point["inter_token_ms"]["p50"]
         figures[f"tokens/s, {where}"] = point["tokens_per_second"]
     return figures

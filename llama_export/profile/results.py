@@ -29,7 +29,7 @@ class Point:
     new_tokens: int
     batch: int
     first_token_ms: Latency
-    inter_token_ms: Latency
+    inter_token_ms: Latency | None  # None for a model that embeds or classifies
     prefill_tokens_per_second: float
     decode_tokens_per_second: float | None
     tokens_per_second: float

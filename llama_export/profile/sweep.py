@@ -10,10 +10,12 @@ from itertools import product
 from pathlib import Path
 from time import perf_counter
 
+from llama_export.artifact.engine_form import USUAL_BATCH
 from llama_export.artifact.hub import locate
 from llama_export.artifact.manifest import Manifest, read_manifest
 from llama_export.backends.host import default_threads
 from llama_export.backends.protocol import Limits
+from llama_export.generation.tasks import require_task
 from llama_export.loading import load
 from llama_export.profile import machine
 from llama_export.profile.ops import record_steps, summarize, write_trace
@@ -23,6 +25,7 @@ from llama_export.profile.timing import time_point
 from llama_export.progress import log, track
 from llama_export.report.provenance import this_version, today
 from llama_export.targets import BackendChoice
+from llama_torch.config import GENERATE
 from llama_torch.errors import Error
 
 PROMPT_TOKENS = (32, 256, 1024)
@@ -90,17 +93,26 @@ def _plan(
     manifests: list[Manifest], prompts: Sequence[int], new: int | None, batches: Sequence[int], slots: int | None
 ) -> list[Shape]:
     """What the caller left open is chosen to fit every artifact."""
+    given = slots
     context, slots = min(m.max_context for m in manifests), slots or min(m.max_batch for m in manifests)
-    if new is None:
+    if new is None and manifests[0].config.task != GENERATE:
+        new, batches = 0, batches or (1, min(given or USUAL_BATCH, *map(_largest_batch, manifests)))
+    elif new is None:
         new = max(2, min(NEW_TOKENS, context - max(prompts) if prompts else context // 2))
     prompts = prompts or [max(1, min(length, context - new)) for length in PROMPT_TOKENS]
     return [(prompt, new, batch) for batch, prompt in product(sorted({*(batches or (1, slots))}), sorted({*prompts}))]
 
 
+def _largest_batch(manifest: Manifest) -> int:
+    return manifest.engine["max_batch"] if manifest.engine else USUAL_BATCH
+
+
 def _check_sweep(folder: Path, manifest: Manifest, sweep: list[Shape], runs: int, slots: int | None) -> int:
     """Return the slots to load it with."""
     for prompt, new, batch in sweep:
-        if min(prompt, batch, runs) < 1 or new < 2:
+        if new:
+            require_task(manifest, GENERATE, "Timing new tokens")
+        if min(prompt, batch, runs) < 1 or (new < 2 and manifest.config.task == GENERATE):
             raise Error("--prompt-tokens, --batch and --runs must be at least 1, and --new-tokens at least 2.")
         if prompt + new > manifest.max_context:
             raise Error(

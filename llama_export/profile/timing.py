@@ -11,6 +11,7 @@ from llama_export.generation.llm import LLM
 from llama_export.generation.options import GREEDY
 from llama_export.generation.results import Update
 from llama_export.profile.results import Latency, Point
+from llama_torch.config import EMBED
 
 # Every token costs one full step, and every prompt is read whole.
 PLAIN: dict[str, Any] = GREEDY | {"ignore_eos": True, "speculate": False, "reuse_prefix": False}
@@ -20,6 +21,8 @@ def time_point(llm: LLM, prompt_tokens: int, new_tokens: int, batch: int, runs: 
     """One whole run warms up, since a GPU prepares each shape the first time that it meets it."""
     random = np.random.default_rng(0)
     prompts = random.integers(llm.manifest.config.vocab_size, size=(runs + 1, batch, prompt_tokens)).tolist()
+    if not new_tokens:
+        return _pooled_point(llm, prompts)
     times = np.array([token_times(llm, some, new_tokens) for some in prompts][1:])  # [runs, batch, new_tokens]
     all_started = times[..., 0].max(1)
     # Decode is timed while the whole batch generates: from the last request's first token to the first request's last.
@@ -34,6 +37,17 @@ def time_point(llm: LLM, prompt_tokens: int, new_tokens: int, batch: int, runs: 
         decode_tokens_per_second=batch / float(steps.mean()) if steps.size else None,
         tokens_per_second=batch * new_tokens / float(times.max((1, 2)).mean()),
     )
+
+
+def _pooled_point(llm: LLM, runs: list[list[list[int]]]) -> Point:
+    """A model that embeds or classifies only reads. Its first token is the result for the whole batch."""
+    call, times = llm.embed if llm.manifest.config.task == EMBED else llm.classify, [perf_counter()]
+    for prompts in runs:
+        call(prompts)
+        times.append(perf_counter())
+    seconds, batch, length = np.diff(times)[1:], len(prompts), len(prompts[0])
+    rate = batch * length / float(seconds.mean())
+    return Point(length, 0, batch, Latency.of(seconds.tolist()), None, rate, None, rate)
 
 
 def token_times(llm: LLM, prompts: list[list[int]], new_tokens: int, **options: Any) -> list[list[float]]:

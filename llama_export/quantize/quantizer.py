@@ -19,6 +19,7 @@ from llama_export.quantize.texts import calibration_text, held_out_tokens
 from llama_export.quantize.trial import run
 from llama_ops.quantized import Weight
 from llama_torch.checkpoint import Checkpoint, open_checkpoint
+from llama_torch.config import GENERATE
 from llama_torch.decoder import Block, Embedding, Head, Read
 from llama_torch.errors import Error
 from llama_torch.streamed import Part, read_parts
@@ -27,6 +28,8 @@ _HEAD = "logits.weight"
 _MOST_SEQUENCES = {"int8": 8, "int4": 128}
 _RUINED = {"int8": 0.25, "fp8": 0.25, "int4": 1.0}  # KL divergence, in nats: several times what a sound export costs
 _FAINT = 0.01  # an adapter that is lost at less KL than this did too little to tell
+# The same two as relative errors, for a model that embeds or classifies.
+_RUINED_OUTPUTS, _FAINT_OUTPUTS = {"int8": 0.25, "fp8": 0.35, "int4": 0.7}, 0.1
 
 
 def _base_reader(checkpoint: Checkpoint) -> Read | None:
@@ -54,7 +57,7 @@ class Quantizer:
             tokens, self._emphasis = calibration_text(checkpoint, file, _MOST_SEQUENCES[self.format])
             self._tokens = (tokens if self._calibrated else tokens[SAMPLE]).to(self._device)
         self._round_block: Callable[[Block, dict[str, Tensor]], dict[str, Weight]] | None = None
-        self._error = HeldOutError(held_out_tokens(checkpoint).to(self._device))
+        self._error = HeldOutError(held_out_tokens(checkpoint).to(self._device), checkpoint.config.task)
         self._read_base = _base_reader(checkpoint)
         self.fingerprints: dict[str, Tensor] = {}  # of the checkpoint's weights
         self._expanded: list[str] = []  # imported matrices that the target cannot hold as codes
@@ -80,10 +83,11 @@ class Quantizer:
                 f"{self._expanded[0]} and {len(self._expanded) - 1} more are stored dequantized, so larger and slower: "
                 "no kernel takes their groups as they are."
             )
-        log.info(
-            f"Against the checkpoint, on {measures['tokens']:,} tokens not used to calibrate: "
-            f"KL divergence {measures['kl']:.2g}, top-1 agreement {measures['top1']:.1%}"
-        )
+        if "error" in measures:
+            figures = f"relative error {measures['error']:.1%}"
+        else:
+            figures = f"KL divergence {measures['kl']:.2g}, top-1 agreement {measures['top1']:.1%}"
+        log.info(f"Against the checkpoint, on {measures['tokens']:,} tokens not used to calibrate: {figures}")
         if self._imported:
             source = {"imported": self._imported.method, "exact": not self._plan.format}
             return {"format": self.format, **source, **measures}
@@ -92,11 +96,14 @@ class Quantizer:
     def _quantize(self, part: Part, source: dict[str, Tensor]) -> dict[str, Weight]:
         module = part.module
         holds_head = isinstance(module, Head) or (isinstance(module, Embedding) and self._checkpoint.config.tied_head)
-        smoothing = self._head_divisors if holds_head else None
+        small_head = holds_head and self._checkpoint.config.task != GENERATE  # rounding it would save nothing
+        smoothing = self._head_divisors if holds_head and not small_head else None
         original = self._on_device(part, source)
         self.fingerprints |= {part.stored_names[name]: fingerprint(each) for name, each in original.items()}
         weights: dict[str, Weight]
-        if self._imported:
+        if small_head:
+            weights = dict(original)
+        elif self._imported:
             weights = {name: self._carry(part.stored_names[name], each) for name, each in original.items()}
         elif isinstance(module, Block) and self._round_block:
             weights = self._round_block(
@@ -121,19 +128,24 @@ class Quantizer:
         return {name: self._read_base(stored).to(self._device) for name, stored in part.stored_names.items()}
 
     def _refuse_if_ruined(self) -> None:
-        nats, from_base = self._error.measures["kl"], self._error.kl_from_base
+        if self._checkpoint.config.task == GENERATE:
+            measure, cost, from_base = "KL divergence", self._error.measures["kl"], self._error.kl_from_base
+            most, faint = _RUINED[self.format], _FAINT
+        else:
+            measure, cost, from_base = "relative error", self._error.measures["error"], self._error.error_from_base
+            most, faint = _RUINED_OUTPUTS[self.format], _FAINT_OUTPUTS
         cure = "Use --quantize int8." if self.format == "int4" and not self._imported else "Leave --quantize out."
         if self._tokens is not None and not self._calibrated:
             cure = f"Leave --calibration out. If that is not enough: {cure}"
-        if not nats <= _RUINED[self.format]:
+        if not cost <= most:
             raise Error(
-                f"Rounding to {self.format} ruins this model, so nothing was written: its KL divergence from the "
-                f"checkpoint is {nats:.2g}, and the limit is {_RUINED[self.format]:g}. {cure}"
+                f"Rounding to {self.format} ruins this model, so nothing was written: its {measure} from the "
+                f"checkpoint is {cost:.2g}, and the limit is {most:g}. {cure}"
             )
-        if from_base is not None and nats > max(_FAINT, 2 * from_base):
+        if from_base is not None and cost > max(faint, 2 * from_base):
             raise Error(
-                f"Rounding to {self.format} wipes out the adapter, so nothing was written: the result's KL divergence "
-                f"is {nats:.2g} from the model with the adapter, and only {from_base:.2g} from its base. {cure}"
+                f"Rounding to {self.format} wipes out the adapter, so nothing was written: the result's {measure} "
+                f"is {cost:.2g} from the model with the adapter, and only {from_base:.2g} from its base. {cure}"
             )
 
     def _carry(self, name: str, values: Tensor) -> Weight:

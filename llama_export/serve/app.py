@@ -9,9 +9,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from llama_export.serve.completions import Completion
-from llama_export.serve.endpoints import Generating, Immediate
+from llama_export.serve.endpoints import Generating, Immediate, Pooled
 from llama_export.serve.guard import Guard
 from llama_export.serve.parameters import check_model, read_chat, read_completion
+from llama_export.serve.pooling import read_classify, read_embeddings
 from llama_export.serve.refusals import Refusal
 from llama_export.serve.response_parameters import read_response
 from llama_export.serve.responses import ResponseReply
@@ -29,6 +30,8 @@ def create_app(worker: Worker) -> FastAPI:
         "/v1/chat/completions": Generating(worker, read_chat, partial(Completion, chat=True)),
         "/v1/completions": Generating(worker, read_completion, Completion),
         "/v1/responses": Generating(worker, read_response, ResponseReply),
+        "/v1/embeddings": Pooled(worker, read_embeddings),
+        "/classify": Pooled(worker, read_classify),
         "/tokenize": Immediate(worker, tokenizing.tokenize),
         "/detokenize": Immediate(worker, tokenizing.detokenize),
     }

@@ -15,12 +15,14 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from llama_export.generation.llm import LLM
 from llama_export.generation.text import Codec
 from llama_export.serve.fields import Fields
 from llama_export.serve.intake import Prepared, Reader, T, Work
+from llama_export.serve.pooling import PooledCall
 from llama_export.serve.refusals import CLIENT_LEFT, Refusal, to_json
 from llama_export.serve.replies import Reply
-from llama_export.serve.settings import MAX_BODY_BYTES, STALL_SECONDS
+from llama_export.serve.settings import MAX_BODY_BYTES, MAX_CHOICES, STALL_SECONDS
 from llama_export.serve.worker import Progress, Worker
 
 _STREAM_HEADERS = [
@@ -67,6 +69,28 @@ class Generating:
             else:
                 response = await _collect(reply, progress, large="logprobs" in call.options)
                 await response(scope, receive, send)
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """A route that embeds or classifies. Its texts are many and quick, so several share a place in the queue."""
+
+    worker: Worker
+    read: Callable[[LLM, Fields, Callable[[], None]], PooledCall]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        worker = self.worker
+        call = await _take_in(worker, scope, receive, partial(self.read, worker.llm))
+        with worker.places(min(-(-len(call.requests) // MAX_CHOICES), worker.llm.backend.limits.max_batch)):
+            watching = asyncio.create_task(_cancel_on_disconnect(receive, *(r.cancel for r in call.requests)))
+            try:
+                async with aclosing(worker.run([*call.requests], stream=False)) as progress:
+                    async for _ in progress:
+                        pass
+                response = await asyncio.to_thread(lambda: _json(call.reply(worker.settings.name)))
+                await response(scope, receive, send)
+            finally:
+                watching.cancel()
 
 
 async def _take_in(worker: Worker, scope: Scope, receive: Receive, work: Work[T]) -> T:

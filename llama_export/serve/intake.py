@@ -12,11 +12,13 @@ from typing import NamedTuple, TypeVar
 
 from llama_export.generation.llm import LLM
 from llama_export.generation.request import Request
+from llama_export.generation.tasks import require_task
 from llama_export.serve.fields import Fields
 from llama_export.serve.offsets import Echo, echo
 from llama_export.serve.parameters import Call, check_model
 from llama_export.serve.refusals import CLIENT_LEFT, Refusal
 from llama_export.serve.settings import MAX_BODY_BYTES, MAX_HELD_BYTES, SMALL_BODY_BYTES, Settings
+from llama_torch.config import GENERATE
 from llama_torch.errors import Error
 
 _LANES = {SMALL_BODY_BYTES: 2, 8 * SMALL_BODY_BYTES: 1, MAX_BODY_BYTES: 1}  # each one's largest body, and its threads
@@ -81,6 +83,7 @@ class Intake:
         self._closed = True
 
     def prepare(self, read: Reader, fields: Fields, check_wanted: Callable[[], None]) -> Prepared:
+        require_task(self._llm.manifest, GENERATE, "This route")
         llm, call = self._llm, read(fields, self._llm, self._settings)
         if len(call.prompts) * call.n > self._capacity:
             raise Refusal(400, f"This server holds {self._capacity} choices at a time. Ask for fewer in one call.")

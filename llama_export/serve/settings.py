@@ -16,6 +16,7 @@ MAX_DEPTH = 100  # of those, and of a schema
 MAX_LISTED_TOKENS = 1024  # in logit_bias or stop_token_ids
 MAX_EXTRA_TOKENS = 1 << 16  # that /tokenize and /detokenize take beyond the context
 MAX_CHOICES = 64
+MAX_INPUTS = 2048  # to embed or classify in one call, as at OpenAI
 STALL_SECONDS = 30  # for a client to send its headers or its body, or to take the next part of a reply
 
 

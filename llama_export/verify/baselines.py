@@ -15,7 +15,7 @@ from llama_torch.errors import Error
 
 Source = Mapping[str, str | None]  # keywords of `open_checkpoint`
 
-_SHAPE = ("vocab_size", "hidden_size", "ffn_size", "layers", "heads", "kv_heads", "head_dim")
+_SHAPE = ("task", "labels", "vocab_size", "hidden_size", "ffn_size", "layers", "heads", "kv_heads", "head_dim")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from os.path import commonprefix
 
 from llama_export.report import provenance
 from llama_export.report.blocks import Block, Cell, Chart, Marked, Table
-from llama_export.verify.results import Answer, Comparison, Layer, Report
+from llama_export.verify.results import Answer, Comparison, Layer, OutputCheck, Report
 from llama_export.verify.verdict import CHECKS, STAGES, verdict
 
 FP16_MAX = 65504.0
@@ -28,10 +28,10 @@ def title(report: Report) -> str:
 def blocks(report: Report) -> Iterator[Block]:
     yield verdict(report)
     yield f"Artifact: {report.artifact} ({report.precision}, for the {report.target} target)."
-    if not report.comparisons:
-        return
-    yield _answers(report)
-    yield _summary(report)
+    if report.outputs:
+        yield _outputs(report)
+    elif report.comparisons:
+        yield from (_answers(report), _summary(report))
     if faults := report.weights.faults:
         more = f"The first {_LISTED} of {len(faults)}." if len(faults) > _LISTED else ""
         rows = [[fault.layer, fault.detail] for fault in faults[:_LISTED]]
@@ -85,7 +85,23 @@ def _summary(report: Report) -> Table:
     return Table("How close it is", header, rows, note=note)
 
 
-def _subject(comparison: Comparison) -> str:
+def _outputs(report: Report) -> Table:
+    worst: dict[str, OutputCheck] = {}
+    for check in sorted(report.outputs, key=lambda check: _badness(check.error) / check.limit):
+        worst[_subject(check)] = check
+    rows: list[list[Cell]] = [
+        [subject, CHECKS.get(c.name, c.name), f"{c.error:.2g}", f"{c.limit:.2g}", c.passed]
+        for subject, c in sorted(worst.items())
+    ]
+    note = (
+        "At each position in a text, the model gives the state that is pooled into an embedding, or a classifier's "
+        "scores. The error is their distance from the reference's, over its size: 0.01 is 1%. The reference runs in "
+        "plain PyTorch, in fp32."
+    )
+    return Table("How close it is", ["Compared", "Worst situation", "Error", "At most", "Result"], rows, 2, note=note)
+
+
+def _subject(comparison: Comparison | OutputCheck) -> str:
     stage = STAGES[comparison.stage]
     return f"{stage[0].upper()}{stage[1:]}, against {comparison.reference}"
 

@@ -13,6 +13,7 @@ from llama_export.backends.ort.widen import widened
 from llama_export.backends.protocol import Floats
 from llama_export.verify.scenarios import short_steps
 from llama_export.verify.texts import Tokens
+from llama_torch.config import EMBED
 
 
 def tap(
@@ -23,7 +24,8 @@ def tap(
     made = {name for node in model.graph.node for name in node.output}
     values = {op: f"{op}:0" for op in ops if f"{op}:0" in made}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in values.values())
-    values.setdefault("head/Linear_0" if manifest.config.logit_scale == 1 else "head/Scale_0", contract.LOGITS)
+    if manifest.config.task != EMBED:
+        values.setdefault("head/Linear_0" if manifest.config.logit_scale == 1 else "head/Scale_0", contract.LOGITS)
 
     before, after = zip(*contract.cache_names(manifest.config), strict=True)
     shape = contract.cache_shape(manifest.config, 1, min(manifest.max_context, len(tokens) + 1))

@@ -9,6 +9,7 @@ from torch import Tensor
 from llama_export.artifact import contract
 from llama_export.artifact.manifest import Manifest
 from llama_export.verify.texts import Tokens
+from llama_torch.config import EMBED
 from llama_torch.errors import Error
 
 INPUTS, OUTPUTS = "inputs.json", "outputs.json"
@@ -32,7 +33,9 @@ def save_tensors(
     *inner, logits = results
     inputs = contract.step_inputs(tokens, range(len(tokens)))
     outputs = {contract.LOGITS: results[logits].numpy(), contract.NEXT_TOKENS: results[logits].argmax(-1).numpy()}
-    if manifest.hidden_output:
+    if manifest.config.task == EMBED:  # its last op is the norm
+        outputs = {contract.HIDDEN: results[logits].numpy()}
+    elif manifest.hidden_output:
         outputs[contract.HIDDEN] = results[inner[-1]].numpy()
     shape = contract.cache_shape(manifest.config, 1, manifest.max_context)
     empty = np.zeros(shape, np.float16 if manifest.dtype == "fp16" else np.float32)

@@ -64,6 +64,19 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class OutputCheck:
+    """In place of a `Comparison`, for a model that embeds or classifies."""
+
+    stage: str
+    reference: str
+    name: str
+    positions: int
+    error: float
+    limit: float
+    passed: bool
+
+
+@dataclass(frozen=True)
 class Fault:
     layer: str
     op: str | None
@@ -117,6 +130,7 @@ class Report:
     weights: WeightCheck = field(default_factory=lambda: WeightCheck("nothing", []))
     answers: list[Answer] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
+    outputs: list[OutputCheck] = field(default_factory=list)
     perplexity: dict[str, float] = field(default_factory=dict)
     layers: list[Layer] = field(default_factory=list)
     fault: Fault | None = None

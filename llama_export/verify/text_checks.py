@@ -45,6 +45,8 @@ def _against_checkpoint(tokenizer: Tokenizer | None, manifest: Manifest, checkpo
     ours, theirs = manifest.text, Text.of(checkpoint.text)
     right = Tokenizer.from_str(source) if (source := checkpoint.text.tokenizer_json) else None
     found = list(_tokenizer_differences(tokenizer, right))
+    if ours.pooling != theirs.pooling:
+        found.append("The pooling settings are not the checkpoint's.")
     if ours.chat_template != theirs.chat_template:
         found.append("The chat template is not the checkpoint's.")
     if ours.tool_template != theirs.tool_template and manifest.source_sha256:  # format 1 kept none

@@ -37,7 +37,7 @@ def rounds_inputs(manifest: Manifest) -> bool:
     return manifest.spec.rounds_inputs and bool(manifest.quantization and not manifest.quantization.get("exact"))
 
 
-def _computes_in(manifest: Manifest, on_cpu: bool) -> str:
+def computes_in(manifest: Manifest, on_cpu: bool) -> str:
     return "fp32" if on_cpu and manifest.dtype == "bf16" else manifest.dtype
 
 
@@ -56,7 +56,7 @@ def arithmetic(manifest: Manifest, probe: Probe, on_cpu: bool) -> Thresholds:
     """Against the eager model on the same weights."""
     if rounds_inputs(manifest):
         return _ROUNDED_INPUTS[manifest.precision]
-    if _computes_in(manifest, on_cpu) == "fp32":
+    if computes_in(manifest, on_cpu) == "fp32":
         return FP32
     return replace(_rounding(manifest, probe), cache_error=_CACHE_ERROR[manifest.dtype])
 
@@ -89,4 +89,4 @@ def op_error(manifest: Manifest, op: str) -> float:
     """For one op of the graph on the CPU, given the same input as its eager twin."""
     if rounds_inputs(manifest) and op.startswith("Linear"):
         return _ROUNDED_PRODUCT_ERROR
-    return OP_ERROR[_computes_in(manifest, on_cpu=True)]
+    return OP_ERROR[computes_in(manifest, on_cpu=True)]

@@ -38,16 +38,26 @@ def _pass(report: Report) -> tuple[str, list[str]]:
         return f"PASS, in part: the artifact is intact, but it was NOT compared with its checkpoint.{engine}", []
     if report.precision == "fp32":
         return f"PASS: the artifact computes what its checkpoint does.{engine}", [_SAME_TEXT]
+    close = f"PASS: the artifact is as close to its checkpoint as {report.precision} should be.{engine}"
+    if report.outputs:
+        error = max(check.error for check in report.outputs if check.reference == "the checkpoint")
+        return close, [_SAME_TEXT, f"Its results are within {error:.1%} of the checkpoint's, as a root mean square."]
     worst = min((each for each in report.comparisons if each.reference == "the checkpoint"), key=lambda c: c.top1)
     positions = sum(check.positions for check in worst.checks)
     return (
-        f"PASS: the artifact is as close to its checkpoint as {report.precision} should be.{engine}",
+        close,
         [_SAME_TEXT, f"It chose the same next token as the checkpoint at {worst.top1:.0%} of {positions:,} positions."],
     )
 
 
 def _failure(report: Report) -> tuple[str, list[str]]:
     reasons = [*report.failures, *(_reason(each) for each in report.comparisons if not each.passed)]
+    reasons += [
+        f"The results of {STAGES[check.stage]} are too far from those of {check.reference} in: "
+        f"{CHECKS.get(check.name, check.name)}."
+        for check in report.outputs
+        if not check.passed
+    ]
     if fault := report.fault:
         reasons.insert(0, f"first in {fault.layer}{f', {fault.op}' if fault.op else ''}: {fault.detail}.")
     return f"FAIL: {reasons[0]}", reasons[1:]

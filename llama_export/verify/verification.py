@@ -12,11 +12,12 @@ from llama_export.artifact.hub import locate
 from llama_export.artifact.manifest import WEIGHTS, Manifest, damage, parse_manifest
 from llama_export.artifact.probe import Probe, read_probe
 from llama_export.backends.protocol import Limits
+from llama_export.generation.tasks import require_task
 from llama_export.generation.text import Codec, Prompt
 from llama_export.loading import read_tokenizer
 from llama_export.progress import log
 from llama_export.report.provenance import this_version, today
-from llama_export.verify import diagnosis, perplexity, reference, text_checks, texts, thresholds
+from llama_export.verify import diagnosis, perplexity, pooled, reference, text_checks, texts, thresholds
 from llama_export.verify.answers import side_by_side
 from llama_export.verify.baselines import Baselines, changed_sources, open_baselines, source_of
 from llama_export.verify.comparison import Expected, compare, with_self_check, worst_sequence
@@ -28,6 +29,7 @@ from llama_export.verify.stages import ENGINE, GRAPH, Run, Runtimes, plan_stages
 from llama_export.verify.texts import Tokens
 from llama_export.verify.weights import check_weights
 from llama_export.verify.workload import Workload, plan_workload
+from llama_torch.config import GENERATE
 from llama_torch.errors import Error
 
 CHECKPOINT, SAME_ANSWERS = "checkpoint", "same-answers"
@@ -60,6 +62,9 @@ def verify(
     folder, require = locate(artifact), {require} if isinstance(require, str) else {*require}
     manifest, intact = parse_manifest(folder)
     _check_options(folder, manifest, require, max_kl, tensors)
+    generates = manifest.config.task == GENERATE
+    if perplexity_text is not None or max_kl is not None or SAME_ANSWERS in require:
+        require_task(manifest, GENERATE, "Each of --perplexity, --max-kl and --require same-answers")
     source = source_of(manifest, checkpoint, lora)
     report = Report(
         artifact=str(folder),
@@ -86,12 +91,12 @@ def verify(
         torch.set_num_threads(threads)
     limits, probe, tokenizer = Limits.of(manifest), read_probe(folder, manifest), read_tokenizer(folder, manifest)
     codec = Codec(tokenizer, manifest.text, limits)
-    work = plan_workload(codec, limits, prompts, new_tokens, context, perplexity_text)
+    work = plan_workload(codec, limits, prompts, new_tokens if generates else 1, context, perplexity_text)
     stages, notes = plan_stages(folder, manifest, Runtimes(skip_graph, backend, device, threads), ENGINE in require)
     needed = bool(checkpoint or lora or against_transformers or max_kl is not None or require - {ENGINE})
     baselines = open_baselines(folder, manifest, source, needed, {"model": checkpoint, "lora": lora})
     oracle = None
-    if against_transformers:
+    if against_transformers and generates:
         oracle = reference.open_transformers(source, manifest.config.vocab_size, tokenizer is not None)
 
     log.info("Checking the stored weights and the tokenizer")
@@ -101,14 +106,19 @@ def verify(
         report.failures += text_checks.differences(tokenizer, manifest, found, oracle)
     runs = [run_stage(stage, work, probe) for stage in stages]
     judge = _Judge(folder, manifest, probe, codec, work, baselines, runs)
-    report.comparisons, suspect = judge.arithmetic()
-    report.comparisons += judge.beyond_arithmetic(max_kl, oracle)
-    report.answers, report.perplexity = judge.answers(report.comparisons), judge.perplexities()
+    if generates:
+        report.comparisons, suspect = judge.arithmetic()
+        report.comparisons += judge.beyond_arithmetic(max_kl, oracle)
+        report.answers, report.perplexity = judge.answers(report.comparisons), judge.perplexities()
+    else:
+        theirs = pooled.open_transformers(source, manifest.config) if against_transformers else None
+        report.outputs, suspect = pooled.check_outputs(manifest, probe, baselines, runs, theirs), work.short_sequence
     if SAME_ANSWERS in require and not all(answer.same for answer in report.answers):
         report.failures.append("An answer differs from the checkpoint's, and --require same-answers was given.")
     report.notes = baselines.notes + notes + judge.gaps() + report.notes
     report.engine_run = any(run.stage == ENGINE for run in runs) if manifest.spec.on_gpu else None
     report.passed = not report.weights.faults and all(comparison.passed for comparison in report.comparisons)
+    report.passed &= all(check.passed for check in report.outputs)
     judge.diagnose(report, suspect, layers, tensors, threads)
     report.passed &= not report.failures
     return report

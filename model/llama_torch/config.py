@@ -5,6 +5,8 @@ from typing import Any, Self
 
 from llama_torch.errors import Error
 
+GENERATE, EMBED, CLASSIFY = "generate", "embed", "classify"
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -51,12 +53,14 @@ class Config:
     attention_scale: float = 1.0  # multiplies the scores, beyond 1 / sqrt(head_dim)
     residual_scale: float = 1.0  # multiplies what attention and the MLP add to the residual stream
     logit_scale: float = 1.0
+    task: str = GENERATE
+    labels: tuple[str, ...] = ()  # of a classifier
     ranks: int = 1  # above 1, this is one rank of a split model, and the heads and the MLP are its share
 
     @property
     def head_rows(self) -> int:
         """Of the output head. A rank's share is padded to a size for which every kernel is fused."""
-        return self.vocab_size if self.ranks == 1 else -(-self.vocab_size // (8 * self.ranks)) * 8
+        return self.output_size if self.ranks == 1 else -(-self.output_size // (8 * self.ranks)) * 8
 
     def split(self, ranks: int) -> Self:
         """The config of each of that many ranks. `sharding` deals out the weights."""
@@ -64,6 +68,11 @@ class Config:
             return self
         heads, kv_heads, ffn_size = self.heads // ranks, max(self.kv_heads // ranks, 1), self.ffn_size // ranks
         return replace(self, ranks=ranks, heads=heads, kv_heads=kv_heads, ffn_size=ffn_size, tied_head=False)
+
+    @property
+    def output_size(self) -> int:
+        """What the head gives for a token: a logit for each of the vocabulary or the labels, or else its state."""
+        return {GENERATE: self.vocab_size, CLASSIFY: len(self.labels), EMBED: self.hidden_size}[self.task]
 
     @property
     def rotary_dim(self) -> int:
@@ -81,7 +90,7 @@ class Config:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
         """The inverse of `to_dict`, also after a trip through JSON."""
-        return cls(**_with_tuples(fields) | {"rope": Rope.from_dict(fields["rope"])})
+        return cls(**_with_tuples({**fields, "rope": Rope.from_dict(fields["rope"])}))
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

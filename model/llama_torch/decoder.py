@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from llama_ops.reference import Ops, Step
-from llama_torch.config import Config
+from llama_torch.config import EMBED, Config
 
 Read = Callable[[str], Tensor]  # a weight's stored name, such as "layers.0.qkv.weight", to its values
 
@@ -129,7 +129,7 @@ class Head(nn.Module):
         super().__init__()
         self.ops, self.config = ops, config
         self.norm = RMSNorm(ops, config.hidden_size, config.norm_eps)
-        self.logits = Linear(ops, config.hidden_size, config.head_rows)
+        self.logits = nn.Identity() if config.task == EMBED else Linear(ops, config.hidden_size, config.head_rows)
 
     def hidden(self, x: Tensor, rows: Tensor) -> Tensor:
         return self.norm(x.index_select(1, rows)).float()  # [B, rows, H]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from llama_torch.pooling import Pooling
+
 
 @dataclass(frozen=True)
 class TextSetup:
@@ -12,3 +14,4 @@ class TextSetup:
     stop_token_ids: tuple[int, ...] = ()
     sampling: dict[str, Any] = field(default_factory=dict)  # defaults of generation's options, such as temperature
     tool_template: str | None = None  # in place of chat_template, for a chat with tools
+    pooling: Pooling | None = None  # of a model that embeds or classifies

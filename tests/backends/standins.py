@@ -132,7 +132,7 @@ class _Graph:
         self.pairs = contract.cache_names(manifest.config)
         self.inputs = [*contract.STEP_INPUTS, *(before for before, _ in self.pairs)]
         self.outputs = [
-            *(port.name for port in contract.outputs(manifest.hidden_output)),
+            *(port.name for port in contract.outputs(manifest.config, manifest.hidden_output)),
             *(after for _, after in self.pairs),
         ]
         cpu = CpuBackend(folder, manifest, session_options(1))

@@ -19,6 +19,7 @@ from llama_export.backends.compiled.traced_graph import read_graph
 from llama_export.backends.host import default_threads
 from llama_export.backends.protocol import Floats, Limits, OpTiming, Segment, Step, StepOutput
 from llama_ops.cpu_kernels.isa import chosen
+from llama_torch.config import EMBED
 from llama_torch.errors import Error
 
 _HIDDEN = "head/RMSNorm_0:0"
@@ -41,7 +42,8 @@ class CompiledBackend:
         keys = contract.cache_names(config)[::2]
         caches = {name: self.cache.layer(layer) for layer, (name, _) in enumerate(keys)}
         program = Program(isa, self._batch)
-        self._results = [value.array for value in lower(graph, program, matrices, caches, (contract.LOGITS, _HIDDEN))]
+        kept = _HIDDEN if config.task == EMBED else contract.LOGITS, _HIDDEN
+        self._results = [value.array for value in lower(graph, program, matrices, caches, kept)]
         self._runner: Runner | None = Runner(isa, program.instructions, self._batch, threads)
         self._timings: list[list[OpTiming]] | None = None
 

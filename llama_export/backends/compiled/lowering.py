@@ -67,7 +67,7 @@ def lower(
     """Append the graph to `program`, and return the values named in `kept`. `caches` go by the name of their K."""
     values: dict[str, Any] = {name: None for name in graph.tensors if name.endswith((".scales", ".zeros"))}  # packed
     values |= {contract.LOGIT_ROWS: contract.LOGIT_ROWS, **caches, **matrices}
-    nodes = _on_activations(graph, values)
+    nodes = _on_activations(graph, values, kept)
     owners: dict[str, str] = {}  # for each view, the value whose memory it shares
     for node in nodes:
         if node.op_type in _VIEWS:
@@ -92,9 +92,9 @@ def lower(
     return [values[name] for name in kept]
 
 
-def _on_activations(graph: TracedGraph, values: dict[str, Any]) -> list[Node]:
-    """The nodes that lead from the tokens to the logits. Of the others, constants go into `values`."""
-    needed, nodes = {contract.LOGITS}, []
+def _on_activations(graph: TracedGraph, values: dict[str, Any], results: Sequence[str]) -> list[Node]:
+    """The nodes that lead from the tokens to the `results`. Of the others, constants go into `values`."""
+    needed, nodes = set(results), []
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.outputs):
             needed.update(node.inputs[:1] if node.op_type == "Reshape" else node.inputs)

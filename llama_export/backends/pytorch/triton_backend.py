@@ -106,7 +106,7 @@ class KernelBackend(TorchBackend):
         self._inputs = torch.zeros(2, most, dtype=torch.int64, device=device)  # token ids and positions
         self._host_inputs = torch.zeros(2, most, dtype=torch.int64, pin_memory=on_gpu)
         self._host_choices = torch.zeros(most, dtype=torch.int64, pin_memory=on_gpu)
-        self._host_logits = torch.zeros(most, limits.vocab_size, pin_memory=on_gpu)
+        self._host_logits = torch.zeros(most, config.output_size, pin_memory=on_gpu)
 
     def call(
         self, tokens: Ints, lengths: Ints, first_slot: int = 0, keep: int = 1, logits: bool = True, hidden: bool = False

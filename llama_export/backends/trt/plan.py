@@ -16,7 +16,7 @@ from llama_export.backends.trt.kernels import Kernel, Operand, activation_bytes,
 from llama_export.backends.trt.profiles import DECODE, PREFILL, WHOLE_DECODE, profile_for
 from llama_export.progress import log
 from llama_export.sizing import BITS, cache_values_read
-from llama_torch.config import Config
+from llama_torch.config import GENERATE, Config
 
 DEQUANTIZE, CACHE_COPY, UNFUSED_ATTENTION = "stand-alone dequantize", "cache copy", "unfused attention"
 
@@ -83,7 +83,8 @@ def warn_of_waste(plan: Plan | None, dtype: str, form: EngineForm) -> None:
 def _is_complete(kernels: list[Kernel], config: Config, weights: int) -> bool:
     ops = {"/".join(node.split("/")[:2]) for kernel in kernels for node in kernel.nodes}
     in_a_layer = ("CachedAttention_0", *(f"Linear_{index}" for index in range(4)))
-    expected = {"head/Linear_0", *(f"layers.{layer}/{op}" for layer in range(config.layers) for op in in_a_layer)}
+    head = ["head/Linear_0"] if config.task == GENERATE else []  # a product with one label becomes a sum
+    expected = {*head, *(f"layers.{layer}/{op}" for layer in range(config.layers) for op in in_a_layer)}
     caches = {operand.name[:7] for kernel in kernels for operand in kernel.inputs if operand.is_cache}
     constants = sum(operand.fixed_size * operand.bits // 8 for kernel in kernels for operand in kernel.constants)
     listed = len(caches) == 2 and constants >= 0.9 * weights and all(kernel.outputs for kernel in kernels)

@@ -25,6 +25,7 @@ from llama_torch.checkpoint.prequantized.configs import read_scheme
 from llama_torch.checkpoint.prequantized.scheme import Scheme
 from llama_torch.checkpoint.scaling import extend
 from llama_torch.checkpoint.stored import StoredTensors
+from llama_torch.checkpoint.task import read_pooling, settle_task, with_task
 from llama_torch.checkpoint.text import read_text_setup
 from llama_torch.config import Config
 from llama_torch.decoder import Read
@@ -51,10 +52,14 @@ def open_checkpoint(
     """
     with _file_errors():
         folder, adapter = _locate(model, revision, lora)
-        config = extend(_read_config(folder), rope_scaling)
+        config = with_task(extend(_read_config(folder), rope_scaling), folder, adapter)
+        pooling = read_pooling(
+            config, folder, adapter
+        )  # refuses what it cannot follow, before any weight is downloaded
         scheme, prequantized = read_scheme(folder), None
         config, weights = _open_weights(folder, config)
         config, weights = settle_head(config, adopt(config, weights, scheme, str(folder)) if scheme else weights)
+        config, weights = settle_task(config, weights, adapter)
         config = check_weights(config, weights, str(folder))
         if scheme:
             config, prequantized = gather(config, weights, scheme)
@@ -62,6 +67,7 @@ def open_checkpoint(
         if adapter:
             config, weights = merge(config, weights, adapter)
         text = read_text_setup(config, folder, adapter.folder if adapter else None)
+        text = replace(text, pooling=pooling and read_pooling(config, folder, adapter))  # the labels are now known
     parameters = fuse(config, weights)
 
     def read(name: str) -> Tensor:
@@ -77,7 +83,8 @@ def open_checkpoint(
 def read_config(model: str, revision: str | None = None, rope_scaling: str | None = None) -> Config:
     """What the config alone says; of an adapter, its base's. No weights are read or downloaded."""
     with _file_errors():
-        return extend(_read_config(_locate(model, revision, None)[0]), rope_scaling)
+        folder, adapter = _locate(model, revision, None)
+        return with_task(extend(_read_config(folder), rope_scaling), folder, adapter)
 
 
 def read_quantization(model: str, revision: str | None = None) -> Scheme | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from llama_torch.checkpoint.fields import Fields
 from llama_torch.checkpoint.files import open_file
 from llama_torch.checkpoint.folder import ADAPTER_CONFIG, CONFIG, Folder, open_folder
-from llama_torch.checkpoint.names import policy_weights, unwrapped
+from llama_torch.checkpoint.names import policy_weights, unwrapped, with_model_prefix
 from llama_torch.checkpoint.stored import StoredTensors
 from llama_torch.errors import Error
 
@@ -57,8 +57,10 @@ class Adapter:
         adapter = cls(folder, options := folder.fields(ADAPTER_CONFIG))
         if options.get("peft_type") != "LORA":
             raise options.refuse("peft_type", "Only LoRA adapters can be merged here. Merge it with PEFT first.")
-        if options.get("task_type") not in (None, "CAUSAL_LM"):
-            raise options.refuse("task_type", "Only adapters for text generation (CAUSAL_LM) can be exported.")
+        if options.get("task_type") not in (None, "CAUSAL_LM", "SEQ_CLS", "FEATURE_EXTRACTION"):
+            raise options.refuse(
+                "task_type", "Only CAUSAL_LM, SEQ_CLS and FEATURE_EXTRACTION adapters can be exported."
+            )
         for key, value in options.values.items():
             if value and key in _UNMERGEABLE:
                 raise options.refuse(key, "PEFT cannot merge such an adapter into its base, and neither can export.")
@@ -117,7 +119,7 @@ class Adapter:
             if not (match := _TENSOR.fullmatch(name)):
                 raise Error(f"{path} holds {name}, which is no part of a LoRA adapter. Merge it with PEFT first.")
             if not any(mark in name for mark in _TRAINING_STATE):
-                modules[match["module"]][match["role"]] = tensor
+                modules[with_model_prefix(match["module"])][match["role"]] = tensor
         if not modules:
             raise Error(f"{path} holds no weights. Save the adapter again.")
         return modules

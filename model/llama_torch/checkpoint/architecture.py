@@ -83,10 +83,10 @@ _FOREIGN: dict[str, Any] = {
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "scale_depth", "no_rope_layers")),
     **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale", "scale_emb"), 1),
     **dict.fromkeys(("num_local_experts", "num_experts", "rotary_pct", "rope_ratio"), 1),
-    **dict.fromkeys(("rope_interleaved", "alibi", "use_parallel_residual", "use_bidirectional_attention"), False),
-    "is_causal": True,
+    **dict.fromkeys(("rope_interleaved", "alibi", "use_parallel_residual"), False),
 }
-_OTHER_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
+_CAUSAL = {"is_causal": True, "use_bidirectional_attention": False}
+_OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering")
 
 
 def parse_config(stated: Fields) -> Config:
@@ -166,7 +166,12 @@ def _unrotated_layers(fields: Fields, layers: int) -> tuple[int, ...]:
 
 def _refuse_foreign(fields: Fields, own: dict[str, Any]) -> None:
     if any(str(name).endswith(_OTHER_HEADS) for name in fields.typed("architectures", list, [])):
-        raise fields.refuse("architectures", "Only models that generate text (ForCausalLM) can be exported.")
+        raise fields.refuse(
+            "architectures", "Only models that generate, embed or classify a whole text can be exported."
+        )
+    for key, causal in _CAUSAL.items():
+        if fields.get(key) not in (None, causal):
+            raise fields.refuse(key, "That is bidirectional attention, and only causal attention can be exported.")
     for key, neutral in _FOREIGN.items():
         if key not in own and fields.get(key) not in (None, neutral):
             raise fields.refuse(

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from llama_torch.checkpoint.fields import Fields
 from llama_torch.checkpoint.folder import Folder
-from llama_torch.checkpoint.names import policy_weights
+from llama_torch.checkpoint.names import policy_weights, with_model_prefix
 from llama_torch.checkpoint.pickled import open_archive
 from llama_torch.checkpoint.stored import InFile, StoredTensors, damaged
 from llama_torch.errors import Error
@@ -47,9 +47,7 @@ def open_weights(folder: Folder, config: Fields) -> StoredTensors:
         raise Error(f"{folder} has no weights: none of {', '.join(names)}. Download or save the whole model.")
     weights = _open_shards(folder, Fields.read(path)) if path.suffix == ".json" else open_file(path)
     weights = policy_weights(weights, str(folder))
-    # A model saved without its head has no "model." in its names.
-    bare = ("embed_tokens.", "layers.", "norm.")
-    return {f"model.{name}" if name.startswith(bare) else name: tensor for name, tensor in weights.items()}
+    return {with_model_prefix(name): tensor for name, tensor in weights.items()}
 
 
 def _open_shards(folder: Folder, index: Fields) -> StoredTensors:

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from llama_torch.checkpoint.architecture import DTYPE_NAMES
 from llama_torch.checkpoint.stored import Computed, Stored, StoredTensors, joined
-from llama_torch.config import Config
+from llama_torch.config import CLASSIFY, Config
 from llama_torch.decoder import weight_shapes
 from llama_torch.errors import Error
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING, HEAD, SCORE = "model.embed_tokens.weight", "lm_head.weight", "score.weight"
 
 _ENDS = {"embedding": "model.embed_tokens", "head.norm": "model.norm", "head.logits": "lm_head"}
 _BLOCK = {
@@ -43,6 +43,8 @@ def sources(config: Config) -> Iterator[tuple[str, Shapes]]:
             layer, _, part = module.rpartition(".")
             pieces = zip(block[part], rows.get(part, shape[:1]), strict=True)
             yield name, {f"model.{layer}.{piece}.{kind}": (count, *shape[1:]) for piece, count in pieces}
+        elif module == "head.logits" and config.task == CLASSIFY:
+            yield name, {SCORE: tuple(shape)}
         else:
             yield name, {f"{_ENDS[module]}.{kind}": tuple(shape)}
 

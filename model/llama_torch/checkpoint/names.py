@@ -32,6 +32,11 @@ def unwrapped(name: str) -> str:
     return _WRAPPER.sub("", name)
 
 
+def with_model_prefix(name: str) -> str:
+    """A model saved without its head has no "model." in its names."""
+    return f"model.{name}" if name.partition(".")[0] in ("embed_tokens", "layers", "norm") else name
+
+
 def policy_weights(stored: StoredTensors, source: str) -> StoredTensors:
     """The weights under the names that the model itself gives them, and without a value head."""
     names: dict[str, str] = {}

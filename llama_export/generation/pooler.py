@@ -1,0 +1,50 @@
+"""Checking what a call to embed or classify asks for, and making its requests."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from llama_export.artifact.manifest import Manifest
+from llama_export.backends.protocol import Floats, Limits
+from llama_export.divergence import log_softmax
+from llama_export.generation.pooled_prompts import PooledPrompts
+from llama_export.generation.pooled_request import PooledRequest
+from llama_export.generation.text import Codec, Prompt
+from llama_torch.errors import Error
+
+
+class Pooler:
+    def __init__(self, manifest: Manifest, codec: Codec, limits: Limits) -> None:
+        assert manifest.text.pooling
+        self._pooling, self._codec, self._limits = manifest.text.pooling, codec, limits
+        self._prompts = PooledPrompts(codec, self._pooling, limits.max_context)
+        self._labels = manifest.config.labels
+        self._whole = manifest.config.output_size * len(self._pooling.modes)
+        self.width = min(self._whole, self._pooling.dimensions or self._whole)
+
+    def requests(
+        self,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> Callable[[Prompt], PooledRequest]:
+        """A function from each prompt to its request, for the options of `LLM.embed`."""
+        instruction, limit = self._prompts.instruction(prompt_name, prompt), self._prompts.limit(truncate_prompt_tokens)
+        if dimensions is not None and not (type(dimensions) is int and 1 <= dimensions <= self._whole):
+            raise Error(f"dimensions must be a whole number from 1 to {self._whole:,}, not {dimensions!r:.40}.")
+
+        def request(given: Prompt) -> PooledRequest:
+            tokens = self._prompts.encode(given, instruction, limit)
+            return PooledRequest(tokens, self._pooling, dimensions, self._codec, self._limits)
+
+        return request
+
+    def label(self, scores: Floats) -> str:
+        return self._labels[int(scores.argmax())]
+
+    def probabilities(self, scores: Floats) -> Floats:
+        """A regression's scores stay as they are."""
+        if self._pooling.activation == "softmax":
+            return np.exp(log_softmax(scores)).astype(np.float32)
+        return np.exp(-np.logaddexp(0, -scores)) if self._pooling.activation == "sigmoid" else scores
