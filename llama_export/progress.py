@@ -1,9 +1,12 @@
 """Progress on standard error. The command line turns it on; a program can, by setting the logger to INFO."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from time import monotonic
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 log = logging.getLogger("llama_export")
 
@@ -12,24 +15,54 @@ Item = TypeVar("Item")
 _QUIET_SECONDS = 10
 
 
-def track(items: Iterable[Item], description: str, total: int) -> Iterable[Item]:
-    """Show a bar on a terminal, and elsewhere a line now and then."""
+def track(items: Iterable[Item], description: str, total: int, ends: bool = False) -> Iterable[Item]:
+    """Show a bar on a terminal, and elsewhere a line now and then, both with the time left.
+
+    With `ends`, the first and the last item are like each other and unlike the rest, as an embedding and a head are.
+    """
     if not log.isEnabledFor(logging.INFO):
         return items
-    from rich import progress
     from rich.console import Console
 
     log.info(description)
     console = Console(stderr=True)
-    if not console.is_terminal:
-        return _in_lines(items, total)
-    return progress.track(items, "", total, console=console, transient=True)
+    return _in_a_bar(items, total, ends, console) if console.is_terminal else _in_lines(items, total, ends)
 
 
-def _in_lines(items: Iterable[Item], total: int) -> Iterator[Item]:
-    started = last = monotonic()
+def _in_a_bar(items: Iterable[Item], total: int, ends: bool, console: "Console") -> Iterator[Item]:
+    from rich.progress import BarColumn, Progress, TaskProgressColumn
+
+    times = [monotonic()]
+    with Progress(BarColumn(), TaskProgressColumn(), "{task.description}", console=console, transient=True) as bar:
+        task = bar.add_task("", total=total)
+        for item in items:
+            yield item
+            times.append(monotonic())
+            bar.update(task, advance=1, description=_time_left(times, total, ends))
+
+
+def _in_lines(items: Iterable[Item], total: int, ends: bool) -> Iterator[Item]:
+    times = [last := monotonic()]
     for done, item in enumerate(items, 1):
         yield item
-        if (now := monotonic()) - last >= _QUIET_SECONDS:
-            log.info(f"  {done / total:.0%} after {now - started:.0f} s")
+        times.append(now := monotonic())
+        if now - last >= _QUIET_SECONDS:
+            spent = f"  {done / total:.0%} after {_duration(now - times[0])}"
+            log.info(f"{spent}, {left}" if (left := _time_left(times, total, ends)) else spent)
             last = now
+
+
+def _time_left(times: Sequence[float], total: int, ends: bool) -> str:
+    """From the time of the start and of each item's end. Empty until there is something to go by."""
+    done, skipped = len(times) - 1, int(ends)
+    if not skipped < done < total:
+        return ""
+    each = (times[-1] - times[skipped]) / (done - skipped)
+    return f"about {_duration((total - done - skipped) * each + times[skipped] - times[0])} left"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
