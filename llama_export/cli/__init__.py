@@ -47,6 +47,7 @@ def main() -> None:
     log.propagate = False
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that half-written folders are removed
     gc.set_threshold(50_000)  # importing torch and tracing make a million objects, and little garbage
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch's large tensors in huge pages: far fewer page faults
     try:
         app()
     except (Error, OSError) as error:

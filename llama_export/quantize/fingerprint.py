@@ -11,8 +11,8 @@ _SIZE = 8
 def fingerprint(weight: Tensor) -> Tensor:
     """Fixed weighted sums, and not a hash, since a merged adapter may round the other way on another machine."""
     matrix = torch.atleast_2d(weight)
-    columns = _waves(matrix.shape[1]).to(matrix.device)
-    sums = torch.cat([tile.double() @ columns for tile in tiles(matrix)]).cpu()
+    columns = _waves(matrix.shape[1]).to(matrix.device, torch.float32)
+    sums = torch.cat([tile.float() @ columns for tile in tiles(matrix)]).cpu()
     return (sums * _waves(len(sums))).sum(0).float()
 
 

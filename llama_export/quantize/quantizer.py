@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from llama_export.progress import log
-from llama_export.quantize.calibration import SAMPLE, Calibrated, Nearest
+from llama_export.quantize.calibration import SAMPLE, EightBits, FourBits, Nearest
 from llama_export.quantize.fingerprint import fingerprint
 from llama_export.quantize.held_out_error import HeldOutError
 from llama_export.quantize.plan import UNCALIBRATED, Plan
 from llama_export.quantize.prequantized import carried, carried_format, check_carriable
+from llama_export.quantize.quick_block import QuickBlock
 from llama_export.quantize.smoothing import divisors
 from llama_export.quantize.texts import calibration_text, held_out_tokens
 from llama_export.quantize.trial import run
@@ -22,10 +23,10 @@ from llama_torch.checkpoint import Checkpoint, open_checkpoint
 from llama_torch.config import GENERATE
 from llama_torch.decoder import Block, Embedding, Head, Read
 from llama_torch.errors import Error
-from llama_torch.streamed import Part, read_parts
+from llama_torch.streamed import Part, holding, read_parts
 
 _HEAD = "logits.weight"
-_MOST_SEQUENCES = {"int8": 8, "int4": 128}
+_TOKENS = {"int8": (1024, 4096), "int4": (8192, 65536)}  # the most that are used of the built-in text, and of a user's
 _RUINED = {"int8": 0.25, "fp8": 0.25, "int4": 1.0}  # KL divergence, in nats: several times what a sound export costs
 _FAINT = 0.01  # an adapter that is lost at less KL than this did too little to tell
 # The same two as relative errors, for a model that embeds or classifies.
@@ -54,7 +55,7 @@ class Quantizer:
         elif plan.target.calibrates(plan.format):
             self._calibrated = calibration != UNCALIBRATED
             file = calibration if self._calibrated else None
-            tokens, self._emphasis = calibration_text(checkpoint, file, _MOST_SEQUENCES[self.format])
+            tokens, self._emphasis = calibration_text(checkpoint, file, *_TOKENS[self.format])
             self._tokens = (tokens if self._calibrated else tokens[SAMPLE]).to(self._device)
         self._round_block: Callable[[Block, dict[str, Tensor]], dict[str, Weight]] | None = None
         self._error = HeldOutError(held_out_tokens(checkpoint).to(self._device), checkpoint.config.task)
@@ -113,7 +114,8 @@ class Quantizer:
             weights = {name: self._plan.in_8_bits(each, smoothing) for name, each in original.items()}
         if isinstance(module, Embedding) and self._tokens is not None:
             plan, states = self._plan, run(module, original, self._tokens)
-            self._round_block = Calibrated(plan, states, self._emphasis) if self._calibrated else Nearest(plan, states)
+            method = FourBits if plan.format == "int4" else EightBits
+            self._round_block = method(plan, states, self._emphasis) if self._calibrated else Nearest(plan, states)
         self._error.advance(module, original, weights, self._base_weights(part, original))
         if isinstance(module, Head):
             self._refuse_if_ruined()
@@ -169,8 +171,13 @@ class Quantizer:
         if self._tokens is None or not self._plan.input_bits:
             return None
         states = self._tokens[SAMPLE]
-        inputs: list[Tensor] = []
         for part, source in read_parts(self._checkpoint.config, self._checkpoint.read):
             weights = self._on_device(part, source)
-            states = run(part.module, weights, states, {_HEAD: inputs.append} if part.name == "head" else {})
-        return divisors(weights[_HEAD], torch.cat(inputs).square().mean((0, 1)), bits=8)
+            if isinstance(module := part.module, Block):
+                states = QuickBlock(module, weights)(states)
+            elif isinstance(module, Head):
+                with holding(module, weights):
+                    states = module.norm(states)
+            else:
+                states = run(module, weights, states)
+        return divisors(weights[_HEAD], states.square().mean((0, 1)), bits=8)

@@ -1,5 +1,6 @@
 """Choosing the cheapest grid that each matrix of a block tolerates, by trying each on a few tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -37,11 +38,23 @@ class _Trial:
         error -= along * (along * error).sum(-1, keepdim=True)
         return error.square().sum(-1).mean(0) / self.expected.square().sum(-1).median()
 
-    def of_inputs(self, name: str, grid: Grid) -> Tensor:
-        return self.disturbance({}, {name: partial(round_inputs, block=grid.block, rotation=grid.rotation)})
+    def bears_inputs(self, grids: dict[str, Grid]) -> bool:
+        taps: dict[str, Tap] = {
+            name: partial(round_inputs, block=grid.block, rotation=grid.rotation) for name, grid in grids.items()
+        }
+        errors = self.disturbance({}, taps)
+        return bool(errors[0] <= _FIRST_TOKEN and errors[1:].mean() <= _INPUTS)
 
-    def of_weights(self, name: str, grid: Grid) -> Tensor:
-        return self.disturbance({name: nearest(self.weights[name], grid).dequantized()}, {})
+    def bears_weights(self, grids: dict[str, Grid]) -> bool:
+        rounded = {name: nearest(self.weights[name], grid).dequantized() for name, grid in grids.items()}
+        return bool(self.disturbance(rounded, {}).mean() <= _FOUR_BITS)
+
+
+def _failing(bears: Callable[[dict[str, Grid]], bool], grids: dict[str, Grid]) -> list[str]:
+    """Disturbances add up, so where a block bears them all at once, as most do, none is tried by itself."""
+    if not grids or bears(grids):
+        return []
+    return [name for name, grid in grids.items() if len(grids) == 1 or not bears({name: grid})]
 
 
 class Chooser:
@@ -54,23 +67,28 @@ class Chooser:
     def __call__(self, block: Block, weights: dict[str, Tensor]) -> dict[str, Grid]:
         trial = _Trial(block, weights, self._states)
         self._states = trial.expected
-        grids = {name: self._choose(trial, name) for name in MATRICES}
-        return {name: grid for name, grid in grids.items() if grid}
+        plan, widths = self._plan, {name: weights[name].shape[1] for name in MATRICES}
+        grids = self._four_bits(trial, widths) if plan.format == "int4" else {}
+        for name, width in widths.items():
+            if name not in grids and (grid := self._eight_bits(width)):
+                grids[name] = grid
+        for name in _failing(trial.bears_inputs, grids) if plan.target.rounds_inputs else ():
+            grids[name] = replace(grids[name], input_bits=16)
+        return grids
 
-    def _choose(self, trial: _Trial, name: str) -> Grid | None:
-        plan, matrix = self._plan, trial.weights[name]
-        width = matrix.shape[1]
-        grid = plan.grid(width, 4) if plan.format == "int4" else None
-        if grid and self._can_widen(trial, matrix) and trial.of_weights(name, grid).mean() > _FOUR_BITS:
-            self._widened += matrix.numel()
-            grid = None
-        if not plan.target.rounds_inputs:
-            return grid or plan.grid(width, 8)
-        if width % 2:  # the integer product's codes are bounded in pairs
-            return None
-        grid = grid or plan.integer_product(width)
-        errors = trial.of_inputs(name, grid)
-        return grid if errors[0] <= _FIRST_TOKEN and errors[1:].mean() <= _INPUTS else replace(grid, input_bits=16)
+    def _four_bits(self, trial: _Trial, widths: dict[str, int]) -> dict[str, Grid]:
+        grids = {name: grid for name, width in widths.items() if (grid := self._plan.grid(width, 4))}
+        affordable = {name: grid for name, grid in grids.items() if self._can_widen(trial, trial.weights[name])}
+        for name in _failing(trial.bears_weights, affordable):
+            if self._can_widen(trial, trial.weights[name]):
+                self._widened += trial.weights[name].numel()
+                del grids[name]
+        return grids
+
+    def _eight_bits(self, width: int) -> Grid | None:
+        if not self._plan.target.rounds_inputs:
+            return self._plan.grid(width, 8)
+        return None if width % 2 else self._plan.integer_product(width)  # its codes are bounded in pairs
 
     def _can_widen(self, trial: _Trial, matrix: Tensor) -> bool:
         total = trial.block.config.layers * sum(trial.weights[name].numel() for name in MATRICES)

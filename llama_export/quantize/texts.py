@@ -17,11 +17,11 @@ from llama_torch.errors import Error
 
 CALIBRATION, HELD_OUT = (Path(__file__).with_name(name) for name in ("calibration.jsonl", "held_out.jsonl"))
 
-_LENGTH, _MOST_SEQUENCES = 512, 128
+_LENGTH, _MOST_TOKENS = 256, 65536
 _MOST_EMPHASIS = 4.0  # on a short text of the user's
 _HELD_OUT_LENGTH = 128
 _RANDOM_SEQUENCES = 4  # for a model without a tokenizer
-_MOST_CHARACTERS = 8 * _LENGTH * _MOST_SEQUENCES  # read from a file: more than its sequences can hold
+_MOST_CHARACTERS = 8 * _MOST_TOKENS  # read from a file: more than its sequences can hold
 
 
 class Calibration(NamedTuple):
@@ -29,13 +29,16 @@ class Calibration(NamedTuple):
     emphasis: list[float]  # how much each sequence counts
 
 
-def calibration_text(checkpoint: Checkpoint, file: str | None, most: int = _MOST_SEQUENCES) -> Calibration:
-    """Up to `most` sequences of the built-in text, and as many of `file`. Documents are joined end to end.
+def calibration_text(
+    checkpoint: Checkpoint, file: str | None, built_in: int = _MOST_TOKENS, most: int = _MOST_TOKENS
+) -> Calibration:
+    """Up to `built_in` tokens from all over the built-in text, and the first `most` of `file`, documents end to end.
 
     Rounding moves its errors to wherever the text does not look, so a narrow text never stands alone, and never counts
     for more than the built-in one.
     """
     length = min(_LENGTH, checkpoint.config.max_positions)
+    general_rows, own_rows = built_in // length, most // length
     if not checkpoint.text.tokenizer_json:
         if file:
             raise Error("This checkpoint has no tokenizer, so it cannot read text. Leave --calibration out.")
@@ -46,11 +49,10 @@ def calibration_text(checkpoint: Checkpoint, file: str | None, most: int = _MOST
     if file and not own:
         raise Error(f"The calibration file {file} holds no text. Give it some, or leave --calibration out.")
 
-    def rows(tokens: list[int], count: int) -> list[list[int]]:
-        return [start + tokens[row * length : (row + 1) * length] for row in range(min(count, most))]
-
-    first = rows(general, len(general) // length)
-    second = rows(own + general[-length:], -(-len(own) // length))  # built-in text fills the last one
+    whole = len(general) // length
+    count, padded = min(whole, general_rows), own + general[-length:]  # built-in text fills the user's last sequence
+    first = [start + general[row * whole // count * length :][:length] for row in range(count)]
+    second = [start + padded[at : at + length] for at in range(0, min(len(own), own_rows * length), length)]
     emphasis = [min(_MOST_EMPHASIS, len(first) / len(second)) for _ in second]
     return Calibration(torch.tensor(first + second), [1.0] * len(first) + emphasis)
 

@@ -25,9 +25,7 @@ def _rounded(weight: QuantizedWeight, x: Tensor) -> Tensor:
     return round_inputs(x[..., weight.order], weight.block)[..., weight.order.argsort()]
 
 
-def run(
-    part: nn.Module, weights: Mapping[str, Weight], states: Tensor, taps: Mapping[str, Tap] = {}, singly: bool = False
-) -> Tensor:
+def run(part: nn.Module, weights: Mapping[str, Weight], states: Tensor, taps: Mapping[str, Tap] = {}) -> Tensor:
     """The part's output for each sequence of `states`, with inputs rounded wherever the runtime would round them."""
     roundings = {
         name: partial(_rounded, held)
@@ -40,5 +38,6 @@ def run(
             layer = part.get_submodule(paths[name].removesuffix(".weight"))
             stack.enter_context(layer.register_forward_pre_hook(lambda _, inputs, tap=tap: tap(*inputs)))
         with states.device:
-            batches = states.split(1 if singly else max(1, _BATCH // states.shape[1]))
-            return torch.cat([run_part(part, batch) for batch in batches])
+            batches = states.split(max(1, _BATCH // states.shape[1]))
+            outputs = [run_part(part, batch) for batch in batches]
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]  # logits are worth not copying

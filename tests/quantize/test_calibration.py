@@ -8,9 +8,15 @@ import torch
 
 from llama_export import Error
 from llama_export.artifact.manifest import read_manifest
-from llama_export.quantize.quick_ops import QuickOps
+from llama_export.quantize import quick_block
+from llama_export.quantize.calibration import FourBits
+from llama_export.quantize.plan import Plan
 from llama_export.quantize.rounding import Grid, nearest
+from llama_export.quantize.trial import run
+from llama_export.targets import TARGETS
 from llama_ops.reference import Ops
+from llama_torch.config import Config
+from llama_torch.decoder import Block, weight_paths
 from tests.checkpoints import tiny_model, write_tiny
 from tests.quantize.artifacts import SHAPE, byte_tokenizer, export
 
@@ -71,10 +77,30 @@ def test_an_adapter_that_rounding_wipes_out_is_refused(tmp_path):
     assert export_at(1e-3, "int4") < 0.01  # and one that does nothing loses nothing
 
 
-@pytest.mark.parametrize("window", [0, 50])
-def test_quick_attention_is_attention(window):
+def random_block(window=0, **fields):
     torch.manual_seed(0)
-    q, k, v = torch.randn(1, 300, 96), torch.randn(1, 300, 32) + 5, torch.randn(1, 300, 32)
-    rest = *torch.zeros(2, 1, 2, 300, 16), torch.arange(300)[None], torch.arange(300), 6, 2, 16, window
-    expected, actual = (ops.cached_attention(q, k, v, *rest)[0] for ops in (Ops(), QuickOps()))
-    assert torch.allclose(actual, expected, atol=1e-4)
+    block = Block(Ops(), Config(16, 64, 128, 1, 6, 2, 16, 512, qkv_bias=True, mlp_bias=True, **fields), window)
+    weights = {name: torch.randn(block.get_parameter(path).shape) for name, path in weight_paths(block).items()}
+    return block, {name: each / 8 if each.ndim == 2 else each for name, each in weights.items()}
+
+
+@pytest.mark.parametrize("window", [0, 50])
+@pytest.mark.parametrize(("bf16", "error"), [(False, 1e-5), (True, 2e-2)])
+def test_a_quick_block_is_the_block(monkeypatch, window, bf16, error):
+    monkeypatch.setattr(quick_block, "_has_bf16", lambda: bf16)
+    block, weights = random_block(window, residual_scale=0.5)
+    states = torch.randn(2, 300, 64)
+    expected = run(block, weights, states)
+    assert (quick_block.QuickBlock(block, weights)(states) - expected).norm() < error * (expected - states).norm()
+
+
+@pytest.mark.parametrize("residual_scale", [1.0, 0.2])
+def test_steering_undoes_a_drift_whatever_scales_the_branches(residual_scale):
+    block, weights = random_block(residual_scale=residual_scale)
+    states, plan = torch.randn(8, 128, 64), Plan("int4", TARGETS["cuda"], torch.float32)
+    drifted = states + 0.5 * residual_scale * torch.randn(64)
+    rounding = FourBits(plan, states, [1.0] * 8)
+    rounding._rounded.batches = [drifted]
+    rounded = rounding(block, {name: each.clone() for name, each in weights.items()})
+    expected, steered, plain = run(block, weights, states), run(block, rounded, drifted), run(block, weights, drifted)
+    assert (steered - expected).norm() < 0.75 * (plain - expected).norm()

@@ -33,11 +33,16 @@ def test_every_sequence_has_one_bos(checkpoint):
 @pytest.mark.parametrize(("repeats", "rows", "share"), [(1, 1, 4 / 132), (200, 64, 0.5), (2000, 128, 0.5)])
 def test_a_users_text_joins_the_built_in_one_and_counts_for_half_at_most(checkpoint, tmp_path, repeats, rows, share):
     (tmp_path / "own.txt").write_text("twenty bytes a time." * repeats)
-    built_in = calibration_tokens(checkpoint, None)
-    tokens, emphasis = calibration_text(checkpoint, str(tmp_path / "own.txt"))
+    built_in = calibration_text(checkpoint, None, 8192).tokens
+    tokens, emphasis = calibration_text(checkpoint, str(tmp_path / "own.txt"), 8192, 8192)
     assert torch.equal(tokens[:-rows], built_in)
     assert byte_tokenizer().encode("twenty bytes a time.").ids == tokens[-rows, :21].tolist()
     assert sum(emphasis[-rows:]) / sum(emphasis) == pytest.approx(share)
+
+
+def test_a_few_built_in_sequences_come_from_all_over_the_text(checkpoint):
+    whole, few = (calibration_text(checkpoint, None, tokens).tokens for tokens in (10**6, 256))
+    assert torch.equal(few, whole[torch.arange(4) * len(whole) // 4])
 
 
 def test_the_gates_text_is_not_calibration_text():
