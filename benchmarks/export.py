@@ -24,8 +24,8 @@ def prepare_cache(source: Path, warm: bool) -> None:
                 pass
 
 
-def measure(command: list[str | Path], output: Path) -> dict[str, float]:
-    """Run a command to its end, then delete what it wrote."""
+def measure(command: list[str | Path], output: Path | None = None) -> dict[str, float]:
+    """Run a command to its end, then delete its `output`, if one is named."""
     with tempfile.TemporaryFile("w+") as log:
         started = time.perf_counter()
         process = subprocess.Popen(command, stdout=log, stderr=log)
@@ -34,7 +34,8 @@ def measure(command: list[str | Path], output: Path) -> dict[str, float]:
         if status:
             log.seek(0)
             sys.exit(f"{command} failed with status {status}:\n{log.read()[-3000:]}")
-    shutil.rmtree(output)
+    if output:
+        shutil.rmtree(output)
     return {"seconds": round(seconds, 1), "peak_gb": round(usage.ru_maxrss * 1024 / 1e9, 2)}
 
 

@@ -23,7 +23,7 @@ def plan(present: Sequence[str], shapes: Sequence[str]) -> list[list[str]]:
     triton, runtimes = "triton" in present, [name for name in present if name != "triton"]
     jobs = [["twins"]] * triton + [["contract", name] for name in present]
     if triton:
-        jobs += [*(["kernels", shape] for shape in shapes), ["attention"]]
+        jobs += [*(["kernels", shape] for shape in shapes), ["attention"], ["calibration"]]
     for shape in shapes[:1]:  # the kernels have met the other shapes already, and an export takes a minute or more
         jobs += [["model", name, shape] for name in present]
         jobs += [["products", shape] if name == "cuda" else ["model", name, shape, "int8"] for name in runtimes]
@@ -84,6 +84,12 @@ def products(work: Path, shape: str) -> Figures:
     return gpu_artifacts.provider_products(work, shape)
 
 
+def calibration(work: Path) -> Figures:
+    from benchmarks import gpu_calibration
+
+    return gpu_calibration.figures(work)
+
+
 JOBS: dict[str, Callable[..., Figures]] = {
-    job.__name__: job for job in (twins, contract, kernels, attention, transformers, model, products)
+    job.__name__: job for job in (twins, contract, kernels, attention, transformers, model, products, calibration)
 }

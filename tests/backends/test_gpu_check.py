@@ -37,8 +37,8 @@ def added_jobs(monkeypatch, tmp_path):
 
 def test_the_twins_go_first_and_transformers_last():
     assert [" ".join(job) for job in gpu_jobs.plan(["triton"], ["small", "large"])] == [
-        *("twins", "contract triton", "kernels small", "kernels large", "attention", "model triton small"),
-        *("transformers small", "transformers large"),
+        *("twins", "contract triton", "kernels small", "kernels large", "attention", "calibration"),
+        *("model triton small", "transformers small", "transformers large"),
     ]
     assert [" ".join(job) for job in gpu_jobs.plan(["tensorrt", "cuda"], ["small", "large"])[2:]] == [
         *("model tensorrt small", "model cuda small", "model tensorrt small int8", "products small"),
