@@ -70,6 +70,15 @@ def latency(work: Path, name: str, shape: str, quantize: str | None = None) -> F
         yield "copying the cache's rows in use", _measure(folder, name)
 
 
+def on_two_gpus(work: Path, name: str, shape: str) -> Figures:
+    """A split model over NCCL: as `latency` measures it, and then once it has captured its graphs as a server does."""
+    folder = _export(work, name, shape, max_batch=2, tensor_parallel=2)
+    yield "2 ranks", _measure(folder, name)
+    with closing(open_backend(folder, read_manifest(folder), gpu_backends.GPU_BACKENDS[name].backend)) as backend:
+        backend.warm_up()
+        yield "2 ranks, warmed up", _parity(backend, folder)
+
+
 def provider_products(work: Path, shape: str) -> Figures:
     """The CUDA provider's two families of quantized kernels, in a one-token step of each size of batch."""
     from llama_export.backends.ort.cuda import CudaBackend

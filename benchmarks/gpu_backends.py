@@ -1,7 +1,9 @@
 """The backends that need a real GPU, for the contract tests and the GPU check."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.util import find_spec
+from itertools import count
 from typing import Any, NamedTuple
 
 from llama_export.backends.cuda import driver
@@ -19,6 +21,17 @@ GPU_BACKENDS = {
     "cuda": Setup("cuda"),
     "triton": Setup("onnx", "torch"),
 }
+
+
+def gpu_count() -> int:
+    import torch
+
+    if torch.cuda.is_available():
+        return torch.cuda.device_count()
+    with suppress(driver.NoGpu):
+        for index in count():
+            driver.find_gpu(index)
+    return index
 
 
 def why_absent(name: str) -> str:

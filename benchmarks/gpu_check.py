@@ -89,7 +89,7 @@ def check(options: argparse.Namespace, work: Path) -> Report:
         (work / "llama_export-0.dist-info/METADATA").write_text("Name: llama-export\nVersion: 0\n")
     absent = {name: reason for name in gpu_backends.GPU_BACKENDS if (reason := gpu_backends.why_absent(name))}
     present = [name for name in gpu_backends.GPU_BACKENDS if name not in absent]
-    jobs = plan(present, options.shapes)
+    jobs = plan(present, options.shapes, gpu_backends.gpu_count())
     results = {" ".join(job): {"passed": False, "error": "not started"} for job in jobs}
 
     def save() -> Report:

@@ -18,7 +18,7 @@ def all_passed(figures: dict[str, dict[str, Any]]) -> bool:
     return bool(figures) and all(each.get("passed", "error" not in each) for each in figures.values())
 
 
-def plan(present: Sequence[str], shapes: Sequence[str]) -> list[list[str]]:
+def plan(present: Sequence[str], shapes: Sequence[str], gpus: int = 0) -> list[list[str]]:
     """What says most in the least time goes first. transformers, which compiles for minutes, goes last."""
     triton, runtimes = "triton" in present, [name for name in present if name != "triton"]
     jobs = [["twins"]] * triton + [["contract", name] for name in present]
@@ -27,6 +27,10 @@ def plan(present: Sequence[str], shapes: Sequence[str]) -> list[list[str]]:
     for shape in shapes[:1]:  # the kernels have met the other shapes already, and an export takes a minute or more
         jobs += [["model", name, shape] for name in present]
         jobs += [["products", shape] if name == "cuda" else ["model", name, shape, "int8"] for name in runtimes]
+    if gpus > 1:
+        jobs += [["ranks", name, shape] for shape in shapes[:1] for name in present if name != "cuda"]
+    elif gpus and triton:
+        jobs.append(["ranks_on_one_gpu"])
     jobs += [["model", name, shape] for shape in shapes[1:] for name in runtimes]
     return jobs + [["transformers", shape] for shape in shapes if triton]
 
@@ -78,6 +82,18 @@ def model(work: Path, name: str, shape: str, quantize: str | None = None) -> Fig
     return gpu_artifacts.latency(work, name, shape, quantize)
 
 
+def ranks(work: Path, name: str, shape: str) -> Figures:
+    from benchmarks import gpu_artifacts
+
+    return gpu_artifacts.on_two_gpus(work, name, shape)
+
+
+def ranks_on_one_gpu(work: Path) -> Figures:
+    from benchmarks import gpu_ranks
+
+    return gpu_ranks.on_one_gpu(work)
+
+
 def products(work: Path, shape: str) -> Figures:
     from benchmarks import gpu_artifacts
 
@@ -91,5 +107,17 @@ def calibration(work: Path) -> Figures:
 
 
 JOBS: dict[str, Callable[..., Figures]] = {
-    job.__name__: job for job in (twins, contract, kernels, attention, transformers, model, products, calibration)
+    job.__name__: job
+    for job in (
+        twins,
+        contract,
+        kernels,
+        attention,
+        transformers,
+        model,
+        ranks,
+        ranks_on_one_gpu,
+        products,
+        calibration,
+    )
 }

@@ -43,11 +43,11 @@ def rebuild(
     context, batch = max_context or before.max_context, max_batch or before.max_batch
     manifest = replace(before, target="tensorrt", max_context=context, max_batch=batch)
     resized = context != before.max_context
-    kept = [name for name in before.files if name not in (ENGINE, MODEL)]
+    kept = [name for name in before.files if Path(name).name not in (ENGINE, MODEL)]
     _check(folder, before, manifest, kept)
     check_driver(manifest.spec, for_this_machine=not gpus)
     check_buildable(manifest, gpus, device)
-    sizes = context, batch, folder, 0 if resized else before.files[WEIGHTS]
+    sizes = context, batch, folder, 0 if resized else before.size(WEIGHTS), before.tensor_parallel
     check_resources(manifest.config, manifest.spec, manifest.dtype, manifest.quantized, *sizes)
     attention = partial(engine_attention.cached_attention, access=cache_access)
     standard: Table = {**TABLES["engine"], "CachedAttention": attention}
@@ -56,14 +56,18 @@ def rebuild(
     with staged(folder, keep_foreign=True) as staging:
         if read_manifest(folder) != before:  # from here on the lock keeps other writers out
             raise Error(f"{folder} changed as the build began. Build again.")
+        places = [place for place, _ in manifest.shares(staging)]
+        for place in places:
+            place.mkdir(exist_ok=True)
         if resized:
             from llama_export.graph.capacity import write_resized  # it needs PyTorch
 
             write_resized(folder, before, context, staging)
-            kept = [name for name in kept if name not in (TRACED, WEIGHTS, PROBE)]
+            kept = [name for name in kept if Path(name).name not in (TRACED, WEIGHTS, PROBE)]
         for name in kept:
             link_or_copy((folder / name).resolve(), staging / name)
-        ir.save(lower(ir.load(staging / TRACED), table), staging / MODEL)
+        for place in places:
+            ir.save(lower(ir.load(place / TRACED), table), place / MODEL)
         engine = build_engine(staging, manifest, gpus, device, cache_access)
         known = {name: before.sha256[name] for name in kept if name in before.sha256}
         seal(staging, replace(manifest, engine=engine), known)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from llama_export import sizing
 from llama_export.targets import TARGETS
-from llama_torch.config import Config
+from llama_torch.config import Config, even_splits
 from llama_torch.errors import Error
 
 Capability = tuple[int, int]
@@ -73,10 +73,12 @@ def find_card(name: str) -> Card:
     raise Error(f"There are no figures for a GPU named {name!r}. Choose {', '.join(card.name for card in CARDS)}.")
 
 
-def lacks(capability: Capability, dtype: str, quantize: str | None) -> str | None:
+def lacks(capability: Capability, dtype: str, quantize: str | None, ranks: int = 1) -> str | None:
     """Why TensorRT cannot run such a model on such a GPU, and the cure."""
     if capability < (7, 5):
         return "TensorRT needs 7.5 or later. Export with --target cpu"
+    if ranks > 1 and capability < (8, 0):
+        return "TensorRT's collectives need 8.0 or later. Export without --tensor-parallel"
     if quantize and capability < (8, 0):
         return f"{quantize} weights need {8.9 if quantize == 'fp8' else 8.0} or later. Export without --quantize"
     if quantize == "fp8" and capability < (8, 9):
@@ -92,21 +94,25 @@ class Fit:
 
     precision: str
     unsupported: str | None
-    needed_bytes: int
+    needed_bytes: int  # on each card
     fits: bool
+    fewest_ranks: int | None  # the smallest --tensor-parallel that fits, if any does
+    fewest_ranks_bytes: int | None  # what each of those needs
     longest_context: int  # at the given batch, as a multiple of 256 or the model's limit; 0 if none fits
     largest_batch: int  # at the given context
     ceiling_tokens_a_second: float  # with the context full
 
 
-def fit(card: Card, config: Config, dtype: str, quantize: str | None, context: int, batch: int) -> Fit:
-    def needed(context: int, batch: int) -> int:
-        return sizing.needs(config, TARGETS["tensorrt"], dtype, quantize, context, batch).run_gpu
+def fit(card: Card, config: Config, dtype: str, quantize: str | None, context: int, batch: int, ranks: int = 1) -> Fit:
+    def needed(context: int, batch: int, ranks: int = ranks) -> int:
+        return sizing.needs(config, TARGETS["tensorrt"], dtype, quantize, context, batch, ranks).run_gpu
 
     def most(choices: list[int], size: Callable[[int], int]) -> int:
         return [0, *choices][bisect_right(choices, memory, key=size)]
 
-    unsupported = lacks(card.capability, dtype, quantize)
+    splits = (each for each in even_splits(config, bool(quantize)) if not lacks(card.capability, dtype, quantize, each))
+    fewest = next((each for each in splits if needed(context, batch, each) <= card.memory_gb * sizing.GB), None)
+    unsupported = lacks(card.capability, dtype, quantize, ranks)
     memory = 0 if unsupported else card.memory_gb * sizing.GB
     contexts = [*range(256, config.max_positions, 256), config.max_positions]
     return Fit(
@@ -114,7 +120,9 @@ def fit(card: Card, config: Config, dtype: str, quantize: str | None, context: i
         unsupported=unsupported,
         needed_bytes=needed(context, batch),
         fits=needed(context, batch) <= memory,
+        fewest_ranks=fewest,
+        fewest_ranks_bytes=fewest and needed(context, batch, fewest),
         longest_context=most(contexts, lambda each: needed(each, batch)),
         largest_batch=most(list(range(1, _MOST_BATCH + 1)), lambda each: needed(context, each)),
-        ceiling_tokens_a_second=card.ceiling(sizing.decode_step_bytes(config, dtype, quantize, context)),
+        ceiling_tokens_a_second=card.ceiling(sizing.decode_step_bytes(config.split(ranks), dtype, quantize, context)),
     )

@@ -4,6 +4,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
 
@@ -19,6 +20,9 @@ from llama_export.targets import BackendChoice
 from llama_torch.config import GENERATE
 from llama_torch.errors import Error
 
+if TYPE_CHECKING:
+    from llama_export.backends.ranks.supervisor import Launch
+
 
 def load(
     folder: str | PathLike[str],
@@ -29,11 +33,13 @@ def load(
     draft: str | PathLike[str] | None = None,
     max_batch: int | None = None,
     chat_template: str | None = None,
+    launch: "Launch | None" = None,
 ) -> LLM:
     """Open an artifact. `draft` is a smaller one with the same tokenizer, which then drafts for speculation.
 
     `max_batch` requests run at once; by default, as many as the artifact was exported with. `chat_template` is the
-    text of a Jinja template, to use in place of the artifact's.
+    text of a Jinja template, to use in place of the artifact's. `launch` is how a server starts a split model's ranks
+    on Ray; without it they are child processes, on the GPUs from `device` on.
     """
     for name, count in (("threads", threads), ("max_batch", max_batch)):
         if count is not None and not (isinstance(count, int) and count > 0):
@@ -52,12 +58,14 @@ def load(
             small = read_manifest(draft := locate(draft))
             require_task(manifest, GENERATE, "Using a draft")
             require_task(small, GENERATE, f"Drafting with {draft}")
+            if small.tensor_parallel > 1:
+                raise Error(f"{draft} is split, which would slow a draft. Export it without --tensor-parallel.")
             if _vocabulary(read_tokenizer(draft, small), small) != _vocabulary(tokenizer, manifest):
                 raise Error(f"{draft} cannot draft for {folder}: their tokenizers differ. Use a model of its family.")
             small = replace(small, max_batch=min(sized.max_batch, _most_slots(small) or sized.max_batch))
             drafter = open_backend(draft, small, backend, device, threads)
             on_failure.callback(drafter.close)
-        opened = open_backend(folder, sized, backend, device, threads)
+        opened = open_backend(folder, sized, backend, device, threads, launch=launch)
         on_failure.callback(opened.close)
         llm = LLM(opened, manifest, tokenizer, drafter, chat_template)
         on_failure.pop_all()
@@ -73,11 +81,11 @@ def batch_for_many(folder: Path, backend: str, device: int = 0) -> int:
     manifest = read_manifest(folder.expanduser())
     if manifest.max_batch > 1 or backend == "torch":
         return manifest.max_batch
-    slot = cache_bytes(manifest.config, manifest.dtype, manifest.max_context)
+    slot = cache_bytes(manifest.rank(0).config, manifest.dtype, manifest.max_context)
     if manifest.spec.on_gpu:
         spare = _free_gpu_memory(device) - sum(artifact_gpu_bytes(manifest).values()) + slot
     else:
-        spare = available_ram() - manifest.files[WEIGHTS]
+        spare = (available_ram() - manifest.size(WEIGHTS)) // manifest.tensor_parallel
     return min(max(spare // 2 // slot, 1), USUAL_BATCH, _most_slots(manifest) or USUAL_BATCH)
 
 

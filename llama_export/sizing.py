@@ -24,6 +24,7 @@ _EXPORT_LIBRARIES = 600 * 10**6  # PyTorch, ONNX and the tracer
 _RUN_LIBRARIES = 300 * 10**6
 _GPU_LIBRARIES = GB  # in RAM
 _CUDA_CONTEXT = 600 * 10**6  # with its kernels and graphs; no builder reports it
+_NCCL_BUFFERS = GB  # for a rank; a guess
 _FIXED_WORKSPACE = 8 << 20
 _SCORE_BYTES = 8  # for each score of unfused attention, before and after the softmax
 _CALIBRATION_TOKENS = 16_000  # in the built-in text
@@ -35,7 +36,7 @@ class Needs:
     export_ram: int
     disk: int  # the artifact
     run_ram: int
-    run_gpu: int  # 0 where the target runs on the CPU
+    run_gpu: int  # for each rank; 0 where the target runs on the CPU
 
 
 def _table(config: Config) -> int:
@@ -44,7 +45,7 @@ def _table(config: Config) -> int:
 
 
 def _tables(config: Config) -> int:
-    head = 0 if config.tied_head or config.task == EMBED else config.output_size * config.hidden_size
+    head = 0 if config.tied_head or config.task == EMBED else config.head_rows * config.hidden_size
     return _table(config) + head
 
 
@@ -107,7 +108,8 @@ def weights_read(folder: Path, config: Config) -> dict[str, int]:
 
 def decode_step_bytes(config: Config, dtype: str, quantize: str | None, context: int) -> int:
     """About what an engine's plan moves for one token, with a cache of `context` rows that is full."""
-    weights = weight_bytes(replace(config, tied_head=True), quantize or dtype, dtype)  # one table is only looked up
+    head_alone = replace(config, tied_head=True, vocab_size=config.head_rows)  # the embedding is only looked up
+    weights = weight_bytes(head_alone, quantize or dtype, dtype)
     if best_cache_access(context, config.head_dim, dtype) == SLICES:
         return weights + COPY_COST * cache_values_read(config, context) * BITS[dtype] // 8
     return weights + cache_bytes(config, dtype, context)
@@ -135,11 +137,12 @@ def gpu_bytes(config: Config, dtype: str, context: int, batch: int, weights: int
         "activations": activations,
         "logits": 4 * config.output_size * max(longest_chunk(context), batch),
         "CUDA context (estimated)": _CUDA_CONTEXT,
-    }
+    } | ({"NCCL's buffers (estimated)": _NCCL_BUFFERS} if config.ranks > 1 else {})
 
 
 def artifact_gpu_bytes(manifest: Manifest) -> dict[str, int]:
-    """By the artifact's own files, and by the builder's figure where it has one."""
+    """For each rank: by the artifact's own files, and by the builder's figure where it has one."""
+    manifest = manifest.rank(0)
     sizes = manifest.config, manifest.dtype, manifest.max_context, manifest.max_batch
     planned = ((manifest.engine or {}).get("plan") or {}).get("activation_bytes")
     weights = manifest.files[ENGINE if manifest.engine else WEIGHTS]
@@ -160,9 +163,12 @@ def default_context(config: Config) -> int:
     return min(DEFAULT_CONTEXT, config.max_positions)
 
 
-def needs(config: Config, target: Target, dtype: str, quantize: str | None, max_context: int, max_batch: int) -> Needs:
-    weights = weight_bytes(config, quantize or dtype, dtype)
-    resident = weights + cache_bytes(config, dtype, max_context, max_batch)
+def needs(
+    config: Config, target: Target, dtype: str, quantize: str | None, max_context: int, max_batch: int, ranks: int = 1
+) -> Needs:
+    own = config.split(ranks)
+    weights = weight_bytes(own, quantize or dtype, dtype)  # of one rank
+    resident = ranks * (weights + cache_bytes(own, dtype, max_context, max_batch))
     # Export holds about three parts at a time: one as it is stored, and two converted. Quantizing works in fp32.
     largest_part = max(_table(config), _layer_matrices(config))
     bits = BITS[config.dtype] + 2 * BITS["fp32" if quantize else dtype]
@@ -170,13 +176,13 @@ def needs(config: Config, target: Target, dtype: str, quantize: str | None, max_
     if target.calibrates(quantize):
         export_ram += 4 * 4 * config.ffn_size**2  # calibration's correlations, and their factors
         export_ram += _CALIBRATION_TOKENS * (4 * 4 * config.hidden_size + 2 * config.ffn_size)
-    disk = weights
+    disk = ranks * weights
     if target.has_engine:
-        export_ram, disk = max(export_ram, build_ram(weights)), 2 * weights  # the graph's weights and the engine's
+        export_ram, disk = max(export_ram, build_ram(weights)), 2 * disk  # the graph's weights and the engine's
     if target.on_gpu:
-        sizes = config, dtype, max_context, max_batch
+        sizes = own, dtype, max_context, max_batch
         on_gpu = sum(gpu_bytes(*sizes, weights, activation_bytes(*sizes)).values())
-        return Needs(export_ram, disk, run_ram=_RUN_LIBRARIES + _GPU_LIBRARIES, run_gpu=on_gpu)
+        return Needs(export_ram, disk, run_ram=ranks * (_RUN_LIBRARIES + _GPU_LIBRARIES), run_gpu=on_gpu)
     return Needs(export_ram, disk, run_ram=_RUN_LIBRARIES + resident, run_gpu=0)
 
 
@@ -189,12 +195,13 @@ def check_resources(
     max_batch: int,
     destination_parent: Path,
     written: int = 0,
+    ranks: int = 1,
 ) -> None:
     """Refuse an export for which this machine lacks the disk or the RAM. The folder need not exist yet.
 
     `written` is how much of the artifact is on disk already.
     """
-    need = needs(config, target, dtype, quantize, max_context, max_batch)
+    need = needs(config, target, dtype, quantize, max_context, max_batch, ranks)
     folder = destination_parent.resolve()
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     if need.disk - written > free:
@@ -205,7 +212,9 @@ def check_resources(
     if need.export_ram > (available := available_ram()):
         cure = "Close other programs or add swap"
         if target.has_engine:
-            cure += ". TensorRT's builder holds every weight at once: --quantize, or --target cuda, needs less"
+            cure += (
+                ". TensorRT's builder holds every weight at once: --quantize, more ranks or --target cuda needs less"
+            )
         raise Error(
             f"This export needs about {readable(need.export_ram)} of RAM, and {readable(available)} is free. {cure}."
         )

@@ -100,6 +100,10 @@ def require_probe(backend: Backend, folder: Path, manifest: Manifest, circumstan
     if recall(record):
         return
     log.info("Checking the model once with %s", backend.name)
+    remember(record, repr(require_passing(backend, folder, manifest)).encode())
+
+
+def require_passing(backend: Backend, folder: Path, manifest: Manifest) -> Replay:
     replay = replay_probe(backend, read_probe(folder, manifest), manifest.dtype)
     if not replay.passed:
         raise Error(
@@ -107,7 +111,7 @@ def require_probe(backend: Backend, folder: Path, manifest: Manifest, circumstan
             f"is {replay.divergence:.2g} nats from the eager model, and rounding explains {replay.tolerance:.2g}. "
             f"Run `llama-export verify {folder}` to find where, or export with another --target."
         )
-    remember(record, repr(replay).encode())
+    return replay
 
 
 def require_sound_weights(backend: Backend, folder: Path, manifest: Manifest) -> None:

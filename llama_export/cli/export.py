@@ -47,15 +47,19 @@ def export(
     gpu: Annotated[
         list[str] | None, typer.Option(metavar="SM", help="A compute capability to build for, such as 8.9. Repeatable.")
     ] = None,
+    tensor_parallel: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Split the model across this many GPUs. For tensorrt and onnx.")
+    ] = 1,
 ) -> None:
     """Turn a checkpoint into an artifact folder, and print that folder's path."""
     from llama_export import exporting
 
-    chosen = exporting.choose_target(target)
+    chosen = exporting.choose_target(target, tensor_parallel)
     names = [Path(source).resolve().name for source in (model, lora) if source]
+    split = f"tp{tensor_parallel}" if tensor_parallel > 1 else None
     folder = exporting.export(
         model,
-        output or Path("artifacts", "-".join(filter(None, [*names, chosen, quantize or dtype]))),
+        output or Path("artifacts", "-".join(filter(None, [*names, chosen, quantize or dtype, split]))),
         chosen,
         dtype,
         quantize,
@@ -67,6 +71,7 @@ def export(
         rope_scaling=rope_scaling,
         plugins=plugins,
         gpus=gpu or (),
+        tensor_parallel=tensor_parallel,
     )
     _summarize(folder)
     print(folder)

@@ -9,7 +9,7 @@ import typer
 
 from llama_export.cli.options import Json
 from llama_export.cli.sections import section
-from llama_torch.config import Config, check_context
+from llama_torch.config import Config, check_context, check_split
 from llama_torch.errors import Error
 
 if TYPE_CHECKING:
@@ -37,6 +37,9 @@ def inspect(
         str | None,
         typer.Option(metavar="NAME", help="Estimate what fits this card, such as L4, and its top speed."),
     ] = None,
+    tensor_parallel: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Size a model that is split across this many GPUs.")
+    ] = 1,
     as_json: Json = False,
 ) -> None:
     """Show a model's architecture and what it needs, from its config alone; or what an artifact holds."""
@@ -47,7 +50,7 @@ def inspect(
     downloaded = preview(model, revision)
     folder = downloaded or Path(model).expanduser()
     if (folder / MANIFEST).is_file() and not (folder / "config.json").exists():
-        if any((dtype, quantize, revision and not downloaded, rope_scaling)) or (
+        if any((dtype, quantize, revision and not downloaded, rope_scaling, tensor_parallel > 1)) or (
             not gpu and (max_context or max_batch)
         ):
             raise Error(f"{model} is an artifact, whose options are fixed. To size others, inspect its checkpoint.")
@@ -59,18 +62,24 @@ def inspect(
             check_context(manifest.config, context := max_context or manifest.max_context)
             computed_in = manifest.dtype if manifest.spec.on_gpu else None
             batch = max_batch or manifest.max_batch
-            report["gpu"] = inspect_gpu.card_report(gpu, manifest.config, computed_in, None, context, batch)
+            report["gpu"] = inspect_gpu.card_report(
+                gpu, manifest.config, computed_in, None, context, batch, manifest.tensor_parallel
+            )
             if manifest.engine:
                 report["gpu"]["engine"] = inspect_gpu.engine_on_card(gpu, manifest)
     else:
         from llama_torch.checkpoint import read_config, read_quantization
 
         config, scheme = read_config(model, revision, rope_scaling), read_quantization(model, revision)
-        report = {"model": model, **_model_report(config, scheme, max_context, max_batch, dtype, quantize)}
+        check_split(config, tensor_parallel, bool(quantize or scheme))
+        report = {
+            "model": model,
+            **_model_report(config, scheme, max_context, max_batch, dtype, quantize, tensor_parallel),
+        }
         show = _show_model
         if gpu:
             sizes = report["kv_cache"]["context"], report["kv_cache"]["batch"]
-            report["gpu"] = inspect_gpu.card_report(gpu, config, dtype, quantize, *sizes)
+            report["gpu"] = inspect_gpu.card_report(gpu, config, dtype, quantize, *sizes, tensor_parallel)
     if as_json:
         print(json.dumps(report, indent=2))
     elif gpu:
@@ -86,6 +95,7 @@ def _model_report(
     batch: int | None,
     dtype: str | None,
     quantize: str | None,
+    ranks: int,
 ) -> Report:
     from llama_export import sizing
     from llama_export.artifact.manifest import DTYPES
@@ -96,9 +106,11 @@ def _model_report(
     check_context(config, context)
     needs = {}
     for target in (target for target in TARGETS.values() if quantize in (None, *target.formats)):
+        if ranks > 1 and not target.standard_ops:
+            continue
         computed_in = target.dtype_for(config, dtype)
         stored = (kept_format(scheme, target, quantize) if scheme else None) or quantize
-        need = sizing.needs(config, target, computed_in, stored, context, batch)
+        need = sizing.needs(config, target, computed_in, stored, context, batch, ranks)
         needs[target.name] = {"dtype": computed_in, "quantize": stored, **asdict(need)}
     return {
         "config": config.to_dict(),
@@ -111,6 +123,7 @@ def _model_report(
             "bytes": {name: sizing.cache_bytes(config, name, context, batch) for name in DTYPES},
             "bytes_saved_by_grouping": {name: sizing.grouping_saves(config, name, context, batch) for name in DTYPES},
         },
+        "tensor_parallel": ranks,
         "needed_bytes": needs,
     }
 
@@ -126,8 +139,8 @@ def _artifact_report(folder: Path) -> Report:
         return {"name": value.name, "type": onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name, "shape": shape}
 
     manifest = read_manifest(folder)
-    check_files(folder, manifest, MODEL)
-    graph = onnx.load(folder / MODEL, load_external_data=False).graph
+    check_files(folder, manifest, first := manifest.paths(MODEL)[0])  # every rank has the same inputs and outputs
+    graph = onnx.load(folder / first, load_external_data=False).graph
     return {
         "manifest": manifest.to_dict(),
         "inputs": [described(value) for value in graph.input],
@@ -151,6 +164,8 @@ def _show_model(report: Report) -> None:
         ],
     )
     columns = {"export_ram": "RAM to export", "disk": "disk", "run_ram": "RAM to run", "run_gpu": "GPU memory to run"}
+    if (ranks := report["tensor_parallel"]) > 1:
+        columns["run_gpu"] = f"memory of each of {ranks} GPUs"
     rows = [
         (target, need["quantize"] or need["dtype"], *(readable(need[key]) if need[key] else "-" for key in columns))
         for target, need in report["needed_bytes"].items()
@@ -177,7 +192,7 @@ def _show_artifact(report: Report) -> None:
     if engine:
         inspect_gpu.show_plan(engine)
     if "gpu_bytes" in report:
-        inspect_gpu.show_memory(report["gpu_bytes"])
+        inspect_gpu.show_memory(report["gpu_bytes"], manifest["tensor_parallel"])
 
 
 def _without_later_layers(values: list[Report]) -> list[tuple[str, ...]]:

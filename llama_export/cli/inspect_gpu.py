@@ -23,13 +23,22 @@ def memory_report(manifest: Manifest) -> Report:
     return {**parts, "total": sum(parts.values())}
 
 
-def card_report(name: str, config: Config, dtype: str | None, quantize: str | None, context: int, batch: int) -> Report:
+def card_report(
+    name: str, config: Config, dtype: str | None, quantize: str | None, context: int, batch: int, ranks: int = 1
+) -> Report:
     card = cards.find_card(name)
     if dtype is None:  # as export would advise
         dtype = "bf16" if config.dtype != "fp16" and not cards.lacks(card.capability, "bf16", None) else "fp16"
     formats = [quantize] if quantize else [None, *TARGETS["tensorrt"].formats]
-    fits = [asdict(cards.fit(card, config, dtype, each, context, batch)) for each in formats]
-    return {"estimate": True, **asdict(card), "context": context, "batch": batch, "precisions": fits}
+    fits = [asdict(cards.fit(card, config, dtype, each, context, batch, ranks)) for each in formats]
+    return {
+        "estimate": True,
+        **asdict(card),
+        "context": context,
+        "batch": batch,
+        "tensor_parallel": ranks,
+        "precisions": fits,
+    }
 
 
 def engine_on_card(name: str, manifest: Manifest) -> Report:
@@ -39,14 +48,15 @@ def engine_on_card(name: str, manifest: Manifest) -> Report:
     steps = [step for step in plan["steps"] if step["tokens"] == 1] if plan else []
     return {
         "built_for_it": dotted(card.capability) in manifest.engine["gpus"],
-        "unsupported": cards.lacks(card.capability, manifest.dtype, manifest.quantized),
+        "unsupported": cards.lacks(card.capability, manifest.dtype, manifest.quantized, manifest.tensor_parallel),
         "fits": memory_report(manifest)["total"] <= card.memory_gb * sizing.GB,
         "ceilings": [{"context": step["context"], "tokens_a_second": card.ceiling(step["bytes"])} for step in steps],
     }
 
 
-def show_memory(memory: Report) -> None:
-    section("GPU memory needed", [(part, readable(size)) for part, size in memory.items()])
+def show_memory(memory: Report, ranks: int) -> None:
+    title = "GPU memory needed" + f" by each of {ranks} ranks" * (ranks > 1)
+    section(title, [(part, readable(size)) for part, size in memory.items()])
 
 
 def show_plan(engine: Report) -> None:
@@ -89,6 +99,7 @@ def show_card(card: Report) -> None:
     rows: list[tuple[str, ...]] = [
         ("precision", "needs", "fits", "longest context", "largest batch", "ceiling, tokens/s")
     ]
+    split = f", for each of {card['tensor_parallel']} ranks" * (card["tensor_parallel"] > 1)
     notes = []
     for fit in card["precisions"]:
         sizes = (f"{fit[key]:,}" if fit[key] else "-" for key in ("longest_context", "largest_batch"))
@@ -97,12 +108,20 @@ def show_card(card: Report) -> None:
         notes += [f"{fit['unsupported']}."] if fit["unsupported"] else []
     section(
         f"Estimate for the {card['name']} ({card['memory_gb']} GB, {card['bandwidth_gb']:,} GB/s, "
-        f"compute capability {dotted(card['capability'])}) at {context}, {batch}",
+        f"compute capability {dotted(card['capability'])}) at {context}, {batch}{split}",
         rows,
         *notes,
         f"The longest context is at {batch}, and the largest batch at {context}.",
         f"The ceiling is the bandwidth over a step's bytes, for one sequence at {context}. A real run is slower.",
     )
+    if split or not all(fit["fits"] or fit["unsupported"] for fit in card["precisions"]):
+        fewest = [
+            (fit["precision"], str(fit["fewest_ranks"]), readable(fit["fewest_ranks_bytes"]))
+            if fit["fewest_ranks"]
+            else (fit["precision"], "none fits", "-")
+            for fit in card["precisions"]
+        ]
+        section("The fewest cards that hold it", [("precision", "--tensor-parallel", "each needs"), *fewest])
     if engine := card.get("engine"):
         runs = "yes" if engine["built_for_it"] else engine["unsupported"] or "no: run `llama-export build` on that GPU"
         ceilings = [

@@ -72,10 +72,12 @@ def serve(
         load, folder, backend=backend, device=device, threads=threads, max_batch=max_batch, chat_template=template
     )
     if ray:
+        from llama_export.backends.selection import rank_processes
         from llama_export.serve import cluster
 
-        gpu = manifest.spec.on_gpu or backend == "torch"
-        cluster.serve(loader, settings, ray, replicas, threads, gpu)
+        ranks = rank_processes(manifest, backend)
+        gpu = None if ranks and backend == "torch" else manifest.spec.on_gpu or backend == "torch"
+        cluster.serve(loader, settings, ray, replicas, threads, gpu, ranks or 1)
     else:
         from llama_export.serve import local
 

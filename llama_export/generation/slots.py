@@ -28,6 +28,11 @@ class Slots:
         self._clock = count(1)
         self._used = [0] * self.limits.max_batch
 
+    @property
+    def failure(self) -> str | None:
+        """Why the backend can take no more steps, if it is one that knows without trying, as a group of ranks does."""
+        return getattr(self._backend, "failure", None)
+
     def step(self, step: Step) -> StepOutput:
         self.limits.check(step)
         for segment in step.segments:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 
 from llama_export.artifact import contract
-from llama_export.artifact.checksums import checksums
+from llama_export.artifact.checksums import probe_checksums
 from llama_export.artifact.manifest import DTYPES, TRACED, WEIGHTS, Manifest
 from llama_export.artifact.probe import read_probe, write_probe
 from llama_export.artifact.weights import WeightWriter
@@ -17,7 +17,16 @@ from llama_torch.rope import rope_tables
 
 
 def write_resized(folder: Path, manifest: Manifest, context: int, destination: Path) -> None:
-    """Write the traced graph, the weights and the probe that an export with this `context` would have."""
+    """Write the traced graphs, the weights and the probe that an export with this `context` would have."""
+    for (place, own), (new_place, _) in zip(manifest.shares(folder), manifest.shares(destination), strict=True):
+        _write_graph(place, own, context, new_place)
+    probe = read_probe(folder, manifest)
+    if probe.checksums.size:
+        probe = probe._replace(checksums=probe_checksums(destination, manifest))
+    write_probe(destination, probe)
+
+
+def _write_graph(folder: Path, manifest: Manifest, context: int, destination: Path) -> None:
     traced = ir.load(folder / TRACED)
     caches = {name for pair in contract.cache_names(manifest.config) for name in pair}
     for value in (*traced.graph.inputs, *traced.graph.outputs):
@@ -38,8 +47,3 @@ def write_resized(folder: Path, manifest: Manifest, context: int, destination: P
                 WEIGHTS, new.offset, new.length, old.dtype, shape=old.shape, name=name
             )
     ir.save(traced, destination / TRACED)
-
-    probe = read_probe(folder, manifest)
-    if probe.checksums.size:
-        probe = probe._replace(checksums=np.array(list(checksums(destination).values()), np.uint32))
-    write_probe(destination, probe)

@@ -25,7 +25,7 @@ _TILE = 1 << 20
 _WRITES_AHEAD = 5  # with the one being added, a block's weights, which are held anyway
 
 
-def _converted(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+def converted(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Uses up `weight`: between the 16-bit types it is converted where it lies, sparing a copy's page faults."""
     if weight.dtype == dtype:
         return weight
@@ -69,8 +69,8 @@ def _room_for_io() -> Iterator[None]:
 class WeightStream:
     """Writes weights to the artifact in a thread, while the caller computes with them."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self, folder: Path, dtype: torch.dtype, writes_ahead: int = _WRITES_AHEAD) -> None:
+        self._dtype, self._ahead = dtype, writes_ahead
         self.file = WeightWriter(folder)
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._written: dict[str, Future[ir.ExternalTensor]] = {}
@@ -88,13 +88,13 @@ class WeightStream:
                 self._append(f"{name}.{part}", tensor)
             self._quantized[name] = op_attributes(weight)
         else:
-            weight = _converted(name, weight, self._dtype)
+            weight = converted(name, weight, self._dtype)
             self._append(name, weight)
         return weight
 
     def _append(self, name: str, tensor: Tensor) -> None:
         if name not in self._written:  # a tied head is read twice and stored once
-            for earlier in islice(reversed(self._written.values()), _WRITES_AHEAD, _WRITES_AHEAD + 1):
+            for earlier in islice(reversed(self._written.values()), self._ahead, self._ahead + 1):
                 earlier.result()  # a slow disk must not pile weights up in memory
             self._written[name] = self._writer.submit(self.file.append, name, tensor)
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
 
 from llama_export.artifact.manifest import Manifest
@@ -22,7 +23,7 @@ def replay_padded(folder: Path, manifest: Manifest, probe: Probe) -> Replay:
         options.add_session_config_entry("session.disable_prepacking", "1")
     model: Path | bytes = folder / graph.GRAPH
     if manifest.dtype == "bf16":
-        model = widened(folder / graph.GRAPH)
+        model = widened(ir.load(folder / graph.GRAPH))
         weights = (folder / graph.DATA).parent
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights))
     session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])

@@ -40,6 +40,11 @@ def peak_host_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def rank_host_bytes() -> int:
+    """What the ranks of a split model, as child processes, hold now."""
+    return sum(child.memory_info().rss for child in psutil.Process().children())
+
+
 def _fastest(work: Callable[[], object]) -> float:
     return min(timeit.repeat(work, repeat=8, number=1))
 
@@ -113,8 +118,11 @@ def processor(folder: Path, manifest: Manifest, backend: str, device: int, threa
     return Gpu(device) if manifest.spec.on_gpu else Cpu(threads)
 
 
-def decode_bytes(folder: Path, manifest: Manifest, backend: str = "auto") -> "DecodeBytes":
+def decode_bytes(folder: Path, manifest: Manifest, backend: str = "auto", on_gpu: bool = False) -> "DecodeBytes":
     """A step reads every weight, but for tables of which it looks up a row. Our kernels may hold some in 16 bits."""
+    if (ranks := manifest.tensor_parallel) > 1:  # each has a GPU's bandwidth to itself, and all share a CPU's
+        one = decode_bytes(*manifest.shares(folder)[0], backend)
+        return one if on_gpu else DecodeBytes(ranks * one.weights, ranks * one.cache_element, one.config)
     sizes = weights_read(folder, manifest.config)
     element = 4 if manifest.dtype == "fp32" else 2
     if backend == "auto" and has_kernels(manifest):

@@ -15,6 +15,7 @@ from llama_export.artifact.hub import locate
 from llama_export.artifact.manifest import Manifest, read_manifest
 from llama_export.backends.host import default_threads
 from llama_export.backends.protocol import Limits
+from llama_export.backends.selection import rank_processes
 from llama_export.generation.tasks import require_task
 from llama_export.loading import load
 from llama_export.profile import machine
@@ -75,7 +76,7 @@ def profile(
         if measured.device not in bandwidths:
             with closing(machine.processor(folder, manifest, backend, device, measured.threads)) as processor:
                 bandwidths[measured.device] = processor.bandwidth()
-        step_bytes = machine.decode_bytes(folder, manifest, backend)
+        step_bytes = machine.decode_bytes(folder, manifest, backend, on_gpu=measured.peak_device_bytes is not None)
         profiles[index] = _with_bandwidth(measured, bandwidths[measured.device], step_bytes)
     recorded = {}
     for index, (folder, manifest) in enumerate(zip(folders, manifests, strict=True) if ops or trace else ()):
@@ -136,6 +137,7 @@ def _measure(
             for shape in track(sweep, f"Timing {folder}", len(sweep)):
                 points.append(time_point(llm, *shape, runs))
                 processor.note_memory()
+            in_ranks = machine.rank_host_bytes() if rank_processes(manifest, backend) else 0
     return Profile(
         artifact=str(folder),
         model=str(manifest.source["model"]),
@@ -148,7 +150,7 @@ def _measure(
         threads=threads,
         max_batch=slots,
         load_seconds=load_seconds,
-        peak_host_bytes=machine.peak_host_bytes(),
+        peak_host_bytes=machine.peak_host_bytes() + in_ranks,
         peak_device_bytes=processor.peak_bytes,
         bandwidth_bytes_per_second=0,  # measured last, since its buffer would add to the peak
         points=points,

@@ -14,6 +14,7 @@ _OP = re.compile(rf"[^/]+/({'|'.join(OP_TYPES.values())}|Add)_\d+")
 
 def op_labels(folder: Path, manifest: Manifest) -> dict[str, str]:
     """For each traced op, such as "layers.3/Linear_1", its type and its module: "Linear (out)"."""
+    folder, manifest = manifest.shares(folder)[0]  # all ranks have the same ops
     check_files(folder, manifest, TRACED)
     labels = {}
     for node in onnx.load(folder / TRACED, load_external_data=False).graph.node:

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
@@ -19,6 +20,7 @@ from llama_export.generation.llm import LLM
 from llama_export.progress import log
 from llama_export.serve.app import create_app
 from llama_export.serve.local import freeze_heap, listen
+from llama_export.serve.ray_ranks import Actors
 from llama_export.serve.settings import Settings, as_address, is_loopback
 from llama_export.serve.worker import Worker
 from llama_torch.errors import Error
@@ -28,10 +30,14 @@ _ONGOING = 10_000  # Ray hands every call to a replica at once, so that the queu
 
 
 class Replica:
-    def __init__(self, load: Callable[..., LLM], settings: Settings, threads: int | None, cores: int) -> None:
-        from ray import serve
+    def __init__(
+        self, load: Callable[..., LLM], settings: Settings, threads: int | None, cores: int, ranks: int
+    ) -> None:
+        from ray import serve, util
 
-        llm = load(threads=threads or min(cores, default_threads()))
+        if ranks > 1:
+            load = partial(load, launch=partial(Actors, util.get_current_placement_group()))
+        llm = load(threads=threads or ranks * min(cores, default_threads()))
         self._worker = Worker(llm, settings, serve.get_replica_context().replica_id.unique_id)
         freeze_heap()
 
@@ -40,13 +46,22 @@ class Replica:
 
     def check_health(self) -> None:
         if not self._worker.healthy:
-            raise RuntimeError("The model's runtime has failed.")
+            raise RuntimeError(self._worker.llm.loop.slots.failure or "The model's runtime has failed.")
 
 
 def serve(
-    load: Callable[..., LLM], settings: Settings, address: str, replicas: int | None, threads: int | None, gpu: bool
+    load: Callable[..., LLM],
+    settings: Settings,
+    address: str,
+    replicas: int | None,
+    threads: int | None,
+    gpu: bool | None,
+    ranks: int = 1,
 ) -> None:
-    """Until SIGTERM or Ctrl-C. `address` is a running cluster's, or "local" for a private Ray on this machine."""
+    """Until SIGTERM or Ctrl-C. `address` is a running cluster's, or "local" for a private Ray on this machine.
+
+    `gpu` is None for a model that takes GPUs if the cluster has any. A replica of several `ranks` is a placement group.
+    """
     with listen(settings) as listener:  # Ray reports a taken port only after minutes of trying
         port = listener.getsockname()[1]
     os.environ.update(environment(address))
@@ -64,13 +79,15 @@ def serve(
             settings = replace(settings, allowed_hosts=(*settings.allowed_hosts, *names))
         if serve.status().proxies:  # it would keep its own address, and this would replace what it serves
             raise Error("Ray Serve is already running on this cluster. Stop it first, as with `serve shutdown`.")
-        count, cores = placement([node["Resources"] for node in nodes], replicas, gpu)
-        check_room(ray.available_resources(), *(("GPU", count) if gpu else ("CPU", count * cores)))
+        resources = [node["Resources"] for node in nodes]
+        gpu = any(node.get("GPU") for node in resources) if gpu is None else gpu
+        count, cores = placement(resources, replicas, gpu, ranks)
+        check_room(ray.available_resources(), *(("GPU", count * ranks) if gpu else ("CPU", count * ranks * cores)))
         quiet = {"enable_access_log": False, "log_level": "WARNING"}
         deployment = serve.deployment(
             serve.ingress()(Replica),
             num_replicas=count,
-            ray_actor_options={"num_gpus": 1} if gpu else {"num_cpus": cores},
+            **reservation(gpu, cores, ranks),
             max_ongoing_requests=_ONGOING,
             max_constructor_retry_count=3,
             health_check_period_s=2,
@@ -80,7 +97,7 @@ def serve(
         )
         try:
             serve.start(http_options={"host": settings.host, "port": port}, logging_config=quiet)
-            serve.run(deployment.bind(load, settings, threads, cores), name=_APPLICATION)
+            serve.run(deployment.bind(load, settings, threads, cores, ranks), name=_APPLICATION)
             log.info("Serving %s at %s from %d replicas", settings.name, settings.url(port), count)
             _wait_for_signal()
             log.info("Finishing the calls in hand, for up to %g s.", settings.drain_seconds)
@@ -134,15 +151,27 @@ def check_room(free: dict[str, float], resource: str, need: int) -> None:
         )
 
 
-def placement(nodes: list[dict[str, Any]], replicas: int | None, gpu: bool) -> tuple[int, int]:
-    """How many replicas, and the cores of each: by default one for each GPU, or else for each machine."""
+def placement(nodes: list[dict[str, Any]], replicas: int | None, gpu: bool, ranks: int = 1) -> tuple[int, int]:
+    """How many replicas, and the cores of each rank: by default a rank for each GPU, or else for each machine."""
     resource = "GPU" if gpu else "CPU"
     nodes = [node for node in nodes if node.get(resource, 0) >= 1]
     available = sum(int(node[resource]) for node in nodes)
-    count = replicas or (available if gpu else len(nodes))
-    if not 0 < count <= available:
-        raise Error(f"Each replica needs a {resource}, and Ray has {available}. Add some, or lower --replicas.")
-    return count, max(1, int(min(node.get("CPU", 1) for node in nodes)) // math.ceil(count / len(nodes)))
+    count = replicas or max((available if gpu else len(nodes)) // ranks, 1)
+    if count * ranks > available:
+        need = f"a {resource}" if ranks == 1 else f"{ranks} {resource}s, one for each rank"
+        raise Error(f"Each replica needs {need}, and Ray has {available}. Add some, or lower --replicas.")
+    return count, max(1, int(min(node.get("CPU", 1) for node in nodes)) // math.ceil(count * ranks / len(nodes)))
+
+
+def reservation(gpu: bool, cores: int, ranks: int) -> dict[str, Any]:
+    """What Ray holds for a replica. Its ranks are packed on as few machines as will take them."""
+    if ranks == 1:
+        return {"ray_actor_options": {"num_gpus": 1} if gpu else {"num_cpus": cores}}
+    return {
+        "ray_actor_options": {"num_cpus": 0},  # it only schedules and samples, beside its first rank
+        "placement_group_bundles": [{"GPU": 1} if gpu else {"CPU": cores} for _ in range(ranks)],
+        "placement_group_strategy": "PACK",
+    }
 
 
 def _last_line(cause: Exception) -> str:

@@ -40,7 +40,7 @@ class Worker:
 
     @property
     def healthy(self) -> bool:
-        return not self.llm.loop.broken and self._stepper.is_alive()
+        return not (self.llm.loop.broken or self.llm.loop.slots.failure) and self._stepper.is_alive()
 
     @contextmanager
     def places(self, count: int) -> Iterator[None]:

@@ -15,6 +15,7 @@ from llama_export.verify import thresholds
 from llama_export.verify.comparison import cache_fault
 from llama_export.verify.layers import compare_layers, first_fault
 from llama_export.verify.op_outputs import tap
+from llama_export.verify.ranks import compare_ranks
 from llama_export.verify.reference import Eager
 from llama_export.verify.results import Layer, Report
 from llama_export.verify.stages import GRAPH, Run, cpu_graph, cpu_options
@@ -30,8 +31,11 @@ class Inside(NamedTuple):
 def look_inside(folder: Path, manifest: Manifest, eager: Eager, threads: int | None, tokens: Tokens) -> Inside:
     log.info("Comparing each operation with PyTorch's")
     labels = op_labels(folder, manifest)
-    observed, held = tap(folder / cpu_graph(manifest), manifest, cpu_options(manifest, threads), labels, tokens)
-    return Inside(*compare_layers(eager, tokens, observed, labels, partial(thresholds.op_error, manifest)), held)
+    observed, held = tap(folder, cpu_graph(manifest), manifest, cpu_options(manifest, threads), labels, tokens)
+    limit = partial(thresholds.op_error, manifest)
+    if manifest.tensor_parallel > 1:
+        return Inside(compare_ranks(eager, manifest.tensor_parallel, tokens, observed, labels, limit), {}, held)
+    return Inside(*compare_layers(eager, tokens, observed, labels, limit), held)
 
 
 def judge_single_ops(report: Report, inside: Inside, run: Run) -> None:

@@ -61,9 +61,10 @@ def compare_layers(
     observed: Mapping[str, Floats],
     labels: Mapping[str, str],
     limit: Callable[[str], float],
+    twin: Twin | None = None,
 ) -> tuple[list[Layer], dict[str, Tensor]]:
     """Each part's errors and range, and the eager model's result for each op that was observed."""
-    twin, layers = Twin(observed, eager.dtype), []
+    twin, layers = twin or Twin(observed, eager.dtype), []
     results: dict[str, Tensor] = {}
     x = torch.tensor([tokens, tokens])
     for name, part in filled_parts(eager.config, eager.read, twin):
@@ -88,5 +89,5 @@ def first_fault(layers: Sequence[Layer]) -> Fault | None:
                 )
                 if op.op == "CachedAttention" and all(other.op != "RoPE" for other in layer.ops):
                     detail += " (this graph folds RoPE into that op)"
-                return Fault(layer.name, op.op, detail)
+                return Fault(layer.name, op.op, detail, op.rank)
     return None

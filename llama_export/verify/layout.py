@@ -8,7 +8,7 @@ from os.path import commonprefix
 from llama_export.report import provenance
 from llama_export.report.blocks import Block, Cell, Chart, Marked, Table
 from llama_export.verify.results import Answer, Comparison, Layer, OutputCheck, Report
-from llama_export.verify.verdict import CHECKS, STAGES, verdict
+from llama_export.verify.verdict import CHECKS, STAGES, in_rank, verdict
 
 FP16_MAX = 65504.0
 _LISTED = 10  # of wrong weights, and of prompts; the JSON has all
@@ -34,7 +34,7 @@ def blocks(report: Report) -> Iterator[Block]:
         yield from (_answers(report), _summary(report))
     if faults := report.weights.faults:
         more = f"The first {_LISTED} of {len(faults)}." if len(faults) > _LISTED else ""
-        rows = [[fault.layer, fault.detail] for fault in faults[:_LISTED]]
+        rows = [[in_rank(fault.layer, fault.rank), fault.detail] for fault in faults[:_LISTED]]
         yield Table("Wrong weights", ["Layer", "What is wrong"], rows, text_columns=2, note=more)
     if report.perplexity:
         rows = [[STAGES[stage], f"{value:,.4f}"] for stage, value in report.perplexity.items()]
@@ -156,7 +156,7 @@ def _layers(layers: list[Layer]) -> Iterator[Block]:
     rows: list[tuple[Cell, ...]] = [
         (
             layer.name,
-            op.op,
+            in_rank(op.op, op.rank),
             *(f"{x:.2g}" for x in (op.error, op.limit, layer.error)),
             f"{layer.peak_activation:,.1f}",
             f"{layer.peak_activation / FP16_MAX:.1%}",

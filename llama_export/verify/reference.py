@@ -24,6 +24,7 @@ from llama_torch.config import Config
 from llama_torch.decoder import Block, Head, Read, Step, weight_shapes
 from llama_torch.errors import Error
 from llama_torch.rope import rope_tables
+from llama_torch.sharding import whole
 from llama_torch.streamed import eager_logits, filled_parts, run_part
 
 Rows = Mapping[Tokens, Sequence[int]]  # for each sequence, the positions whose logits are wanted
@@ -109,9 +110,15 @@ class Eager:
 
 
 def from_artifact(folder: Path, manifest: Manifest) -> Eager:
-    stored = weight_reader(folder, manifest)
+    readers = [weight_reader(*each) for each in manifest.shares(folder)]
+
+    def read(name: str) -> Tensor:
+        if len(readers) == 1:
+            return dense(readers[0](name))
+        return whole(manifest.config, len(readers), name, lambda rank: dense(readers[rank](name)))
+
     dtype = getattr(torch, DTYPES[manifest.dtype])
-    return Eager("the stored weights", manifest.config, lambda name: dense(stored(name)), dtype)
+    return Eager("the stored weights", manifest.config, read, dtype)
 
 
 class Transformers(NamedTuple):

@@ -81,6 +81,7 @@ class Fault:
     layer: str
     op: str | None
     detail: str
+    rank: int | None = None  # of a split artifact, where it is known
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,7 @@ class OpError:
     op: str
     error: float
     limit: float
+    rank: int | None = None
 
     @property
     def passed(self) -> bool:

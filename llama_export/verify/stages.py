@@ -71,7 +71,7 @@ def cpu_graph(manifest: Manifest) -> str:
 def cpu_options(manifest: Manifest, threads: int | None) -> ort.SessionOptions:
     options = session_options(threads)
     widening = 16 if manifest.quantization else 1 if manifest.dtype == "fp32" else 4
-    too_large = widening * manifest.files[WEIGHTS] > psutil.virtual_memory().available / 2
+    too_large = widening * manifest.size(WEIGHTS) > psutil.virtual_memory().available / 2
     if too_large and manifest.spec.runner != targets.KERNELS:
         # Each weight then stays in its file, and is converted anew whenever a step uses it.
         options.add_session_config_entry("optimization.disable_specified_optimizers", "ConstantFolding")

@@ -59,8 +59,14 @@ def _failure(report: Report) -> tuple[str, list[str]]:
         if not check.passed
     ]
     if fault := report.fault:
-        reasons.insert(0, f"first in {fault.layer}{f', {fault.op}' if fault.op else ''}: {fault.detail}.")
+        reasons.insert(
+            0, f"first in {in_rank(fault.layer, fault.rank)}{f', {fault.op}' if fault.op else ''}: {fault.detail}."
+        )
     return f"FAIL: {reasons[0]}", reasons[1:]
+
+
+def in_rank(place: str, rank: int | None) -> str:
+    return place if rank is None else f"{place} of rank {rank}"
 
 
 def _reason(comparison: Comparison) -> str:

@@ -83,7 +83,8 @@ def verify(
     if not manifest.sha256:
         report.notes.append("This artifact has format 1, without hashes of its files. Export it again to get them.")
     manifest = replace(manifest, sha256={})  # from here on, changed weights are run to find the place
-    if damaged.keys() - {WEIGHTS} or damage(folder, manifest, WEIGHTS):
+    weights = manifest.paths(WEIGHTS)
+    if damaged.keys() - {*weights} or any(damage(folder, manifest, name) for name in weights):
         report.notes.append("The model was not run, since its files cannot be trusted.")
         return report
 
@@ -133,6 +134,8 @@ def _check_options(
         raise Error(f"{folder} is a {manifest.target} artifact, which has no engine. Leave out --require engine.")
     if max_kl is not None and not manifest.quantization:
         raise Error(f"--max-kl is what quantization may cost, and {folder} is not quantized. Leave it out.")
+    if tensors and manifest.tensor_parallel > 1:
+        raise Error(f"{folder} is split, and Polygraphy runs one rank alone. Use --layers to compare each rank's ops.")
     if tensors:
         check_tensor_folder(tensors, folder)
 

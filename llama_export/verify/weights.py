@@ -10,13 +10,17 @@ from torch import Tensor
 from llama_export.artifact.checksums import checksums
 from llama_export.artifact.manifest import Manifest
 from llama_export.artifact.probe import Probe
+from llama_export.artifact.weights import weight_reader
 from llama_export.graph.trace import ROPE_TABLES
 from llama_export.quantize.fingerprint import fingerprint
 from llama_export.verify import thresholds
 from llama_export.verify.layers import relative_distance
 from llama_export.verify.reference import Eager
 from llama_export.verify.results import Fault, WeightCheck
+from llama_ops.quantized import dense
+from llama_torch.decoder import stored_name
 from llama_torch.rope import rope_tables
+from llama_torch.sharding import share
 from llama_torch.streamed import parts, stream_forward
 
 _FINGERPRINT_ERROR = 1e-4
@@ -31,7 +35,7 @@ def check_weights(folder: Path, manifest: Manifest, probe: Probe, stored: Eager,
         faults = list(_against_checksums(folder, manifest, probe)) or list(_against_probe(probe, stored))
         faults += _against_sources(manifest, probe, original) if original else ()
     else:
-        faults = list(_against_checkpoint(manifest, stored, original) if original else _against_probe(probe, stored))
+        faults = list(_against_checkpoint(folder, manifest, original) if original else _against_probe(probe, stored))
     faults += _other_settings(manifest, original, _ARITHMETIC) if original else ()
     return WeightCheck("checkpoint" if original else "probe", faults)
 
@@ -60,21 +64,30 @@ def _against_sources(manifest: Manifest, probe: Probe, original: Eager) -> Itera
 
 
 def _against_checksums(folder: Path, manifest: Manifest, probe: Probe) -> Iterator[Fault]:
-    layers = dict.fromkeys(ROPE_TABLES, "layers.0") | _layers_by_weight(manifest)
-    for (name, value), then in zip(checksums(folder).items(), probe.checksums, strict=True):
+    layers = dict.fromkeys(ROPE_TABLES, "layers.0") | _layers_by_weight(manifest.rank(0))
+    places = zip(_rank_labels(manifest), manifest.shares(folder), strict=True)
+    sums = [(rank, *each) for rank, (place, _) in places for each in checksums(place).items()]
+    for (rank, name, value), then in zip(sums, probe.checksums, strict=True):
         if value != then:
             weight = name if name in layers else name.rpartition(".")[0]  # or one of its parts, such as its codes
-            yield Fault(layers[weight], None, f"{name} has changed since export")
+            yield Fault(layers[weight], None, f"{name} has changed since export", rank)
 
 
-def _against_checkpoint(manifest: Manifest, stored: Eager, original: Eager) -> Iterator[Fault]:
-    for name, table in zip(ROPE_TABLES, rope_tables(original.config, manifest.max_context), strict=True):
-        yield from _differences("layers.0", name, stored.read(name), table)
-    for name, layer in _layers_by_weight(manifest).items():
-        yield from _differences(layer, name, stored.read(name), original.read(name))
+def _rank_labels(manifest: Manifest) -> list[int | None]:
+    return [*range(manifest.tensor_parallel)] if manifest.tensor_parallel > 1 else [None]
 
 
-def _differences(layer: str, name: str, held: Tensor, source: Tensor) -> Iterator[Fault]:
+def _against_checkpoint(folder: Path, manifest: Manifest, original: Eager) -> Iterator[Fault]:
+    config, readers = manifest.config, [weight_reader(*each) for each in manifest.shares(folder)]
+    tables = dict(zip(ROPE_TABLES, rope_tables(original.config, manifest.max_context), strict=True))
+    for name, layer in (dict.fromkeys(tables, "layers.0") | _layers_by_weight(manifest.rank(0))).items():
+        source = tables[name] if name in tables else original.read(stored_name(config, name))
+        for rank, read in zip(_rank_labels(manifest), readers, strict=True):
+            right = source if rank is None else share(config, len(readers), rank, name, source)
+            yield from _differences(layer, name, dense(read(name)), dense(right), rank)
+
+
+def _differences(layer: str, name: str, held: Tensor, source: Tensor, rank: int | None) -> Iterator[Fault]:
     right = source.to(held.dtype)
     if torch.equal(held, right):
         return
@@ -82,7 +95,7 @@ def _differences(layer: str, name: str, held: Tensor, source: Tensor) -> Iterato
     wrong = ~torch.isclose(held, right, rtol=2 * torch.finfo(held.dtype).eps, atol=1e-6)
     if count := int(wrong.sum()):
         first = [int(index) for index in torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape)]
-        yield Fault(layer, None, f"{name} differs from the checkpoint in {count:,} value(s), first at {first}")
+        yield Fault(layer, None, f"{name} differs from the checkpoint in {count:,} value(s), first at {first}", rank)
 
 
 def _against_probe(probe: Probe, stored: Eager) -> Iterator[Fault]:

@@ -123,10 +123,13 @@ def check_context(config: Config, context: int) -> None:
 
 def even_splits(config: Config, quantized: bool) -> list[int]:
     """The numbers of ranks that the model divides into, from 1 up."""
-    return [ranks for ranks in range(1, config.heads + 1) if not _why_uneven(config, ranks, quantized)]
+    most = config.heads if config.task == GENERATE else 1
+    return [ranks for ranks in range(1, most + 1) if not _why_uneven(config, ranks, quantized)]
 
 
 def check_split(config: Config, ranks: int, quantized: bool) -> None:
+    if ranks > 1 and config.task != GENERATE:
+        raise Error("Only a model that generates text can be split. Leave --tensor-parallel out.")
     if reason := _why_uneven(config, ranks, quantized):
         others = ", ".join(map(str, even_splits(config, quantized)[1:]))
         cure = f"Choose --tensor-parallel from {others}" if others else "No number does, so leave --tensor-parallel out"

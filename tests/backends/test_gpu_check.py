@@ -46,6 +46,12 @@ def test_the_twins_go_first_and_transformers_last():
     ]
 
 
+def test_two_gpus_run_a_split_model():
+    jobs = gpu_jobs.plan(["tensorrt", "cuda", "triton"], ["small", "large"], gpus=2)
+    assert [" ".join(job) for job in jobs if "ranks" in job[0]] == ["ranks tensorrt small", "ranks triton small"]
+    assert ["ranks_on_one_gpu"] in gpu_jobs.plan(["triton"], ["small"], gpus=1)
+
+
 @pytest.mark.parametrize("ending", ["passes", "fails", "crashes"])
 def test_one_failure_fails_the_check_and_costs_no_figure(added_jobs, monkeypatch, tmp_path, ending):
     monkeypatch.setattr(gpu_backends, "why_absent", lambda name: "" if name == "triton" else "not installed")

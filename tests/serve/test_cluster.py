@@ -78,13 +78,17 @@ def test_a_busy_cluster_is_refused(ray):
 
 
 def test_two_replicas_outlive_the_loss_of_one(tiny):
+    run_isolated("tests.serve.on_ray", tiny[0])
+
+
+def run_isolated(scenario, artifact):
     if not shutil.which("unshare"):
         pytest.skip("Ray is tested only in a network namespace, and there is no `unshare` to make one")
     if (trial := subprocess.run([*ISOLATED, "true"], capture_output=True, text=True)).returncode:
         pytest.skip(f"Ray is tested only in a network namespace: {trial.stderr.strip()}")
     with tempfile.TemporaryDirectory() as folder:  # pytest's own paths are too long for Ray's sockets
         run = subprocess.run(
-            [*ISOLATED, sys.executable, "-m", "tests.serve.on_ray", tiny[0], folder],
+            [*ISOLATED, sys.executable, "-m", scenario, artifact, folder],
             cwd=Path(__file__).parents[2],
             env=os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": folder, "HOME": folder},
             capture_output=True,

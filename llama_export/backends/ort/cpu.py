@@ -34,6 +34,7 @@ def session_options(threads: int | None) -> ort.SessionOptions:
 class CpuBackend(RectangularBackend):
     """Runs the graph of any target: the artifact's own on `cpu` and `onnx`, and a GPU target's as a check.
 
+    A split artifact's ranks run together, as one graph.
     With `mapped`, weights stay in their file, which must then not change. They need not fit in memory.
     """
 
@@ -45,26 +46,31 @@ class CpuBackend(RectangularBackend):
         graph: str = MODEL,
         mapped: bool = False,
     ) -> None:
-        self._check_files = partial(check_files, folder, manifest, graph, WEIGHTS)
+        self._check_files = partial(check_files, folder, manifest, *manifest.paths(graph), *manifest.paths(WEIGHTS))
         self._check_files()
         self.name = "ONNX Runtime (CPU)"
         super().__init__(manifest.config, Limits.of(manifest))
         self._options = options = options or session_options(None)
         self._model: Path | bytes = folder / graph
+        self._config, self._ranks = manifest.config, manifest.tensor_parallel
         if manifest.dtype == "bf16":
-            from llama_export.backends.ort.widen import widened
-
             self.name = "ONNX Runtime (CPU, bf16 widened to fp32)"
-            self._model = widened(folder / graph)
+        if self._ranks > 1:
+            self.name += f", {self._ranks} ranks in one process"
+        if manifest.dtype == "bf16" or self._ranks > 1:
+            from llama_export.backends.ort.joined import for_cpu
+
+            self._model = for_cpu(folder, manifest, graph)
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
-        self._heap_bytes = 0 if mapped else manifest.files[WEIGHTS]
-        self._weights = nullcontext if mapped else OwnWeights(folder / WEIGHTS, options).loading
+        self._heap_bytes = 0 if mapped else manifest.size(WEIGHTS)
+        self._weights = nullcontext if mapped else OwnWeights(folder, manifest.paths(WEIGHTS), options).loading
         self.session = self._open_session()
         cache_dtype = "fp16" if manifest.dtype == "fp16" else "fp32"
-        self._binder = Binder(manifest.config, self.limits, cache_dtype, cache_alignment=1)  # so that it is one array
+        stacked = contract.stacked(manifest.config, self._ranks)
+        self._binder = Binder(stacked, self.limits, cache_dtype, cache_alignment=1)  # so that it is one array
         blocks = {block: lazy_zeros((size,), np.uint8) for block, size in self._binder.sizes.items()}
         self._binder.place(blocks, {block: array.ctypes.data for block, array in blocks.items()})
-        shape = contract.cache_shape(manifest.config, manifest.max_batch, manifest.max_context)
+        shape = contract.cache_shape(stacked, manifest.max_batch, manifest.max_context)
         self.cache = blocks[CACHE].view(ELEMENTS[cache_dtype]).reshape(-1, *shape)
         self._bindings: dict[tuple[int, int], ort.IOBinding] = {}  # by first slot and batch, with the cache bound
 
@@ -105,7 +111,8 @@ class CpuBackend(RectangularBackend):
         self.cache[:, slot, :, start:end] = 0
 
     def read_cache(self, slot: int, length: int) -> Floats:
-        return self.cache[:, slot, :, :length].astype(np.float32)
+        by_rank = np.split(self.cache[:, slot, :, :length], self._ranks)
+        return contract.whole_cache(self._config, by_rank).astype(np.float32)
 
     def close(self) -> None:
         self._close_session()

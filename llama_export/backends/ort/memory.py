@@ -23,12 +23,14 @@ class OwnWeights:
     file, or crash. On Linux those mappings become copies. Elsewhere it copies the whole file, which is slower.
     """
 
-    def __init__(self, path: Path, options: ort.SessionOptions) -> None:
-        self._name = bytes(path.resolve())
+    def __init__(self, folder: Path, files: list[str], options: ort.SessionOptions) -> None:
+        self._names = {bytes((folder / name).resolve()) for name in files}
         self._remaps = bool(_GLIBC) and _MAPS.exists()
         if not self._remaps:
-            self._file = np.memmap(path, mode="r")  # `options` only points at it
-            options.add_external_initializers_from_files_in_memory([path.name], [self._file], [self._file.size])
+            self._maps = [np.memmap(folder / name, mode="r") for name in files]  # `options` only points at them
+            options.add_external_initializers_from_files_in_memory(
+                files, self._maps, [len(each) for each in self._maps]
+            )
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -41,7 +43,7 @@ class OwnWeights:
 
     def _mappings(self) -> set[tuple[int, int]]:
         lines = (line.split(maxsplit=5) for line in _MAPS.read_bytes().splitlines()) if self._remaps else ()
-        spans = (line[0].split(b"-") for line in lines if line[-1] == self._name and line[1].endswith(b"p"))
+        spans = (line[0].split(b"-") for line in lines if line[-1] in self._names and line[1].endswith(b"p"))
         return {(int(start, 16), int(end, 16)) for start, end in spans}
 
 

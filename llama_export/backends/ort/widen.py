@@ -1,15 +1,12 @@
 """Widening a bf16 graph to fp32, since ONNX Runtime's CPU provider cannot compute in bf16."""
 
-from pathlib import Path
-
 import onnx_ir as ir
 
 _NARROW, _WIDE = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 
 
-def widened(path: Path) -> bytes:
+def widened(model: ir.Model) -> bytes:
     """The same graph with fp32 in place of bf16. Its weights stay in their file, each behind a Cast."""
-    model = ir.load(path)
     graph = model.graph
     for node in graph:
         if node.op_type == "Cast" and node.attributes.get_int("to") == _NARROW:

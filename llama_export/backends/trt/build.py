@@ -34,7 +34,7 @@ def has_gpu() -> bool:
 def check_buildable(manifest: Manifest, gpus: Sequence[str], device: int = 0) -> None:
     """Refuse, before any long work, an engine that cannot be built or that this machine's GPU could not load."""
     library.load(plan_build(manifest, gpus, device).library)
-    slot = slot_bytes(manifest.config, manifest.max_context, manifest.dtype)
+    slot = slot_bytes(manifest.rank(0).config, manifest.max_context, manifest.dtype)
     if manifest.max_batch > 1 and slot % ALIGNMENT:
         multiple = ALIGNMENT // math.gcd(ALIGNMENT, slot // manifest.max_context)
         raise Error(
@@ -46,7 +46,7 @@ def check_buildable(manifest: Manifest, gpus: Sequence[str], device: int = 0) ->
 def build_engine(
     folder: Path, manifest: Manifest, gpus: Sequence[str], device: int = 0, cache_access: str | None = None
 ) -> dict[str, Any]:
-    """Write model.engine into `folder`, and return the manifest's `engine` record.
+    """Write model.engine into `folder`, or one for each rank in turn, and return the manifest's `engine` record.
 
     `cache_access` is that of the folder's graph, if it was not lowered with the best one.
     """
@@ -56,7 +56,17 @@ def build_engine(
     log.info("Building the engine with %s %s for SM %s", plan.library, trt.__version__, ", ".join(capabilities))
     if plan.local and plan.local.capability not in plan.capabilities:
         log.warning("As --gpu asks, this engine is not for this machine's %s", plan.local.name)
+    records = []
+    for rank, (place, own) in enumerate(manifest.shares(folder)):
+        if manifest.tensor_parallel > 1:
+            log.info("  rank %d of 0 to %d", rank, manifest.tensor_parallel - 1)
+        records.append(_build_one(trt, place, own, plan, cache_access))
+    if any(record | {"plan": None} != records[0] | {"plan": None} for record in records):
+        raise Error("TensorRT built the ranks' engines in different forms, which cannot run together. Build again.")
+    return {"library": plan.library, "version": trt.__version__, "gpus": capabilities, **records[0]}
 
+
+def _build_one(trt: Any, folder: Path, manifest: Manifest, plan: BuildPlan, cache_access: str | None) -> dict[str, Any]:
     config, context = manifest.config, manifest.max_context
     access = SLICES if manifest.plugins else cache_access  # the plugin reads the rows in use, under any profile
     form = EngineForm.of(config, manifest.dtype, context, manifest.max_batch, access)
@@ -71,9 +81,6 @@ def build_engine(
     warn_of_waste(kernel_plan, manifest.dtype, form)
     aligned = slot_bytes(config, context, manifest.dtype) % ALIGNMENT == 0
     return {
-        "library": plan.library,
-        "version": trt.__version__,
-        "gpus": capabilities,
         "attention": "fused where possible" if form.decomposable else "fused",
         "max_chunk": form.max_chunk,
         "max_batch": form.max_batch if aligned else 1,

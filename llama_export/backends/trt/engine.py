@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llama_export.artifact import contract
-from llama_export.artifact.manifest import ENGINE, Manifest
+from llama_export.artifact.manifest import ENGINE, Manifest, artifact_folder
 from llama_export.backends.cuda import driver
 from llama_export.backends.cuda.driver import Gpu
 from llama_export.backends.cuda.driver_version import why_too_old
@@ -17,12 +17,13 @@ from llama_torch.errors import Error
 
 
 def _rebuild(folder: Path) -> str:
-    return f"Rebuild it here with `llama-export build {folder}`."
+    return f"Rebuild it here with `llama-export build {artifact_folder(folder)}`."
 
 
 def mismatch(folder: Path, manifest: Manifest, gpu: Gpu) -> str | None:
     """Why the engine, going by its record, will not load with this machine's library and GPU."""
-    assert manifest.engine is not None
+    if not manifest.engine or manifest.engine["library"] not in library.INSTALL:  # that name is about to be imported
+        return f"A downloaded artifact runs only an engine that was built here. {_rebuild(folder)}"
     name, version, gpus = (manifest.engine[key] for key in ("library", "version", "gpus"))
     if dotted(gpu.capability) not in gpus:
         return (
@@ -34,7 +35,7 @@ def mismatch(folder: Path, manifest: Manifest, gpu: Gpu) -> str | None:
     if not library.installed(name):
         return (
             f"The engine was built with {name}, which is not installed. "
-            f"Run `{library.INSTALL[name]}`, or `llama-export build {folder}`."
+            f"Run `{library.INSTALL[name]}`, or `llama-export build {artifact_folder(folder)}`."
         )
     if (present := library.load(name).__version__) != version:
         return f"The engine was built with {name} {version}, and {present} is installed. {_rebuild(folder)}"

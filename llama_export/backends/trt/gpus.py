@@ -75,4 +75,4 @@ def _parse(text: str) -> Capability:
 
 
 def _lacks(manifest: Manifest, capability: Capability) -> str | None:
-    return lacks(capability, manifest.dtype, manifest.quantized)
+    return lacks(capability, manifest.dtype, manifest.quantized, manifest.tensor_parallel)

@@ -17,7 +17,7 @@ from typing import Any
 
 from llama_export.artifact.contract import CallShape
 from llama_export.artifact.engine_form import BOTH, EngineForm, rows_read
-from llama_export.artifact.manifest import ENGINE, Manifest, check_files
+from llama_export.artifact.manifest import ENGINE, Manifest, artifact_folder, check_files
 from llama_export.backends.binder import ALIGNMENT
 from llama_export.backends.cuda.backend import GpuBackend, buckets
 from llama_export.backends.cuda.driver import Gpu
@@ -31,6 +31,9 @@ from llama_export.user_cache import cache_path, fingerprint, recall, remember
 from llama_torch.errors import Error
 
 MAX_GRAPHS = 128  # past this, the graph used longest ago gives up its context
+_RANK_GRAPHS = (
+    8  # for a rank, whose every context shakes hands with the other ranks, and may get NCCL buffers of its own
+)
 
 # When a context compiles kernels for a new shape: before the step, in the background, or never.
 _AT_ONCE, _LATER, _NEVER = "EAGER", "LAZY", "NONE"
@@ -47,7 +50,11 @@ class _Lane:
 
 
 class TensorRtBackend(GpuBackend):
-    def __init__(self, folder: Path, manifest: Manifest, gpu: Gpu, graphs: bool = True) -> None:
+    def __init__(
+        self, folder: Path, manifest: Manifest, gpu: Gpu, graphs: bool = True, communicator: Any = None
+    ) -> None:
+        """A rank of a split model needs a `communicator`, and every other rank must then be given the same calls."""
+        self._communicator = communicator
         assert manifest.engine is not None
         check_files(folder, manifest, ENGINE)
         self._folder, self._manifest, self._use_graphs = folder, manifest, graphs
@@ -56,10 +63,10 @@ class TensorRtBackend(GpuBackend):
         self.name = f"{manifest.engine['library']} {self._trt.__version__} on {gpu.name}"
         self._cache_access = EngineForm.recorded(manifest.engine, manifest.max_batch).cache_access
         self._fewest_keys = 0
-        self._graph_limit = MAX_GRAPHS
+        self._graph_limit = MAX_GRAPHS if communicator is None else _RANK_GRAPHS
         self._direct: dict[tuple[int, str], _Lane] = {}  # by profile, and by when it compiles
         self._compiled: set[CallShape] = set()  # as from the first slot
-        self._recorded: GraphCache[_Lane] = GraphCache(MAX_GRAPHS)
+        self._recorded: GraphCache[_Lane] = GraphCache(self._graph_limit)
         self._configs: dict[str, Any] = {}
         self._runtime: Any = None
         self._engine: Any = None
@@ -103,7 +110,10 @@ class TensorRtBackend(GpuBackend):
         """Beside the graphs, compile for a full chunk at each length, and make every context: that compiles too."""
         capacity, chunk = self.limits.max_context, self.limits.max_chunk
         chunks = [CallShape(1, chunk, keys, 1) for keys in buckets(capacity) if keys >= chunk]
-        self._compiled = {*chunks, *(shape._replace(first_slot=0) for shape in self._decode_shapes()[:MAX_GRAPHS])}
+        self._compiled = {
+            *chunks,
+            *(shape._replace(first_slot=0) for shape in self._decode_shapes()[: self._graph_limit]),
+        }
         self._activate()
         for profile in {PREFILL, *map(self._profile, self._decode_shapes())}:
             for compiles in (_AT_ONCE, _NEVER):
@@ -180,6 +190,7 @@ class TensorRtBackend(GpuBackend):
         context = self._engine.create_execution_context(self._configs[compiles])
         self._expect(context is not None and context.set_optimization_profile_async(profile, self.device.stream))
         context.set_device_memory(*self._workspace)
+        self._expect(self._communicator is None or context.set_communicator(self._communicator))
         return _Lane(profile, context)
 
     def _run(self, lane: _Lane, shape: CallShape) -> None:
@@ -196,7 +207,7 @@ class TensorRtBackend(GpuBackend):
         if not succeeded:
             raise Error(
                 f"{self.name} failed: {library.complaint()}. If the GPU has memory to spare, rebuild the engine "
-                f"with `llama-export build {self._folder}`, or export with --target cuda."
+                f"with `llama-export build {artifact_folder(self._folder)}`, or export with --target cuda."
             )
 
     @contextmanager
