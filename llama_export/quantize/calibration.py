@@ -17,7 +17,7 @@ from llama_ops.quantized import Weight
 from llama_torch.decoder import Block
 
 SAMPLE = slice(4), slice(64)  # of the sequences and their tokens: what grids are chosen on
-_STEERING = 0.5  # how much of the drift is corrected: all of it would fit the text's noise too
+_STEERING = 0.6  # how much of the drift is corrected: all of it would fit the text's noise too
 _BATCH = 1024  # tokens
 
 

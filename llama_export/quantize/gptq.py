@@ -10,7 +10,7 @@ from llama_ops.quantized import QuantizedWeight, rotated
 from llama_torch.errors import Error
 
 # Damping is a share of each input's energy. The fewer tokens for each input, the more inputs seem correlated by chance.
-_LEAST_DAMPING, _CHANCE = 0.05, 0.5
+_LEAST_DAMPING, _CHANCE = 0.05, 1.5
 _ATTEMPTS = 12
 _PANEL, _RUN = 256, 32  # inputs whose errors are passed on together: to the rest, and within a panel
 
