@@ -192,7 +192,8 @@ def _write_graphs(
 
     probe = ProbeRun(config, probe_tokens(config, checkpoint.text.tokenizer_json, context), dtype)
     # Quantizing takes far longer than reading, and has better uses for the memory and the cores.
-    source = nullcontext(checkpoint.read) if quantizer else read_ahead(config, checkpoint.read)
+    # A model that must be split has layers too large to hold two of.
+    source = nullcontext(checkpoint.read) if quantizer or len(places) > 1 else read_ahead(config, checkpoint.read)
     stream = SplitStream(places, dtype, config) if len(places) > 1 else WeightStream(folder, dtype)
     streams = stream.streams if isinstance(stream, SplitStream) else [stream]
     with stream, source as read:

@@ -171,7 +171,8 @@ def needs(
     resident = ranks * (weights + cache_bytes(own, dtype, max_context, max_batch))
     # Export holds about three parts at a time: one as it is stored, and two converted. Quantizing works in fp32.
     largest_part = max(_table(config), _layer_matrices(config))
-    bits = BITS[config.dtype] + 2 * BITS["fp32" if quantize else dtype]
+    copies = 1 if ranks > 1 and not quantize else 2  # a split export does not read ahead
+    bits = BITS[config.dtype] + copies * BITS["fp32" if quantize else dtype]
     export_ram = _EXPORT_LIBRARIES + int(largest_part * bits) // 8
     if target.calibrates(quantize):
         export_ram += 4 * 4 * config.ffn_size**2  # calibration's correlations, and their factors
