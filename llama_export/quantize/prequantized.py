@@ -51,8 +51,10 @@ def settle_import(checkpoint: Checkpoint, plan: Plan, dtype: str) -> Checkpoint:
     elif scheme.targets:
         size, before = (readable(weight_bytes(checkpoint.config, each)) for each in (dtype, scheme.kinds[0].format))
         values = "exactly" if dtype == "fp32" else f"and rounded to {dtype}"
+        merged = checkpoint.origin.get("lora")
+        cause = "whose codes cannot hold an adapter" if merged else f"for which the {target.name} target has no kernel"
         log.warning(
-            f"The checkpoint is {scheme}, for which the {target.name} target has no kernel. "
+            f"The checkpoint is {scheme}, {cause}. "
             f"It is dequantized {values}: the weights take {size} instead of about {before}, and run no faster than "
             "the unquantized model's. "
             "--quantize int8 makes them small and fast again, by rounding them a second time."

@@ -77,3 +77,10 @@ def test_an_adapter_is_cleaned_likewise(tmp_path, caplog, place):
     edit_json(tmp_path / "adapter/adapter_config.json", alpha_pattern={"_orig_mod.model.layers.0.mlp.up_proj": 20})
     assert error_against(merged, open_both(tmp_path)) < 1e-4
     assert "Leaving out the value head" in caplog.text
+
+
+def test_the_value_head_that_trl_saves_beside_an_adapter_is_no_whole_model(tmp_path, caplog):
+    merged = train(tmp_path)
+    torch.save(VALUE_HEAD, tmp_path / "adapter/pytorch_model.bin")
+    assert error_against(merged, open_checkpoint(str(tmp_path / "adapter"))) < 1e-4
+    assert caplog.text.count("Leaving out the value head") == 1

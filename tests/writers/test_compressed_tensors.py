@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from llama_export import Error
 from llama_export.artifact.manifest import read_manifest
 from llama_export.verify import verify
-from llama_torch.checkpoint import open_checkpoint, read_config
+from llama_torch.checkpoint import open_checkpoint, read_config, read_quantization
 from tests.checkpoints import tiny_model
 from tests.model.parity import edit_json
 from tests.quantize.artifacts import SHAPE, export
@@ -113,6 +114,16 @@ def test_the_weights_are_those_of_the_library(tmp_path, case):
 )
 def test_codes_are_kept_where_the_target_has_their_format(tmp_path, case, target, formats):
     assert exported(write(tmp_path / "model", **CASES[case]), tmp_path / "model", target)[1] == formats
+
+
+def test_an_adapter_is_merged_into_the_values_and_export_says_the_cost(tmp_path, caplog):
+    options = peft.LoraConfig(r=4, target_modules=["v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(write(tmp_path / "base", [INT4]), options)
+    adapted.save_pretrained(adapter := tmp_path / "adapter")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="base")
+    assert exported(adapted.merge_and_unload(), adapter, "cpu")[1] == ["fp32"] * 4
+    assert "whose codes cannot hold an adapter. It is dequantized exactly" in caplog.text
+    assert read_quantization(str(adapter)) is None  # or `inspect` would size it as int4
 
 
 def test_an_import_is_verified_as_strictly_as_an_unquantized_model(tmp_path):

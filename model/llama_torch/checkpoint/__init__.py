@@ -15,7 +15,7 @@ from torch import Tensor
 from llama_ops.quantized import QuantizedWeight
 from llama_torch.checkpoint.adapter import Adapter
 from llama_torch.checkpoint.architecture import parse_config
-from llama_torch.checkpoint.files import WEIGHT_FILES, open_weights
+from llama_torch.checkpoint.files import holds_model, open_weights
 from llama_torch.checkpoint.folder import ADAPTER_CONFIG, CONFIG, PARAMS, Folder, open_folder
 from llama_torch.checkpoint.layout import check_weights, fuse, row_orders, settle_head
 from llama_torch.checkpoint.lora import merge
@@ -39,7 +39,7 @@ class Checkpoint:
     text: TextSetup
     read: Read  # a new tensor in the stored type (fp32 where an adapter changed it); safe to call from any thread
     origin: dict[str, str | None]  # the keywords with which `open_checkpoint` opens this same model from anywhere
-    prequantized: Prequantized | None = None  # the codes of matrices that `read` gives in fp32; None once merged
+    prequantized: Prequantized | None = None  # the codes of matrices that `read` gives in fp32
     files: dict[str, dict[str, Path]] = field(default_factory=dict)  # read from the "checkpoint" and any "adapter"
 
 
@@ -66,6 +66,7 @@ def open_checkpoint(
             prequantized = _with_rows_ordered(prequantized, row_orders(config))
         if adapter:
             config, weights = merge(config, weights, adapter)
+            prequantized = prequantized and replace(prequantized, matrices={})  # the codes are the base's
         text = read_text_setup(config, folder, adapter.folder if adapter else None)
         text = replace(text, pooling=pooling and read_pooling(config, folder, adapter))  # the labels are now known
     parameters = fuse(config, weights)
@@ -77,7 +78,7 @@ def open_checkpoint(
     pinned = adapter.pinned if adapter else None
     origin = {"model": str(folder), "revision": folder.commit, "lora": pinned, "rope_scaling": rope_scaling}
     files = {"checkpoint": dict(folder.used)} | ({"adapter": dict(adapter.folder.used)} if adapter else {})
-    return Checkpoint(config, text, read, origin, None if adapter else prequantized, files)
+    return Checkpoint(config, text, read, origin, prequantized, files)
 
 
 def read_config(model: str, revision: str | None = None, rope_scaling: str | None = None) -> Config:
@@ -88,15 +89,17 @@ def read_config(model: str, revision: str | None = None, rope_scaling: str | Non
 
 
 def read_quantization(model: str, revision: str | None = None) -> Scheme | None:
-    """How the config says that the weights are quantized; of an adapter, its base's."""
+    """How the config says that the weights are quantized. An adapter's are not: merging dequantizes its base."""
     with _file_errors():
-        return read_scheme(_locate(model, revision, None)[0])
+        folder, adapter = _locate(model, revision, None)
+        return None if adapter else read_scheme(folder)
 
 
 def _locate(model: str, revision: str | None, lora: str | None) -> tuple[Folder, Adapter | None]:
     folder = open_folder(str(model), revision)
-    whole = not folder.repository and any(folder.find(name) for name in WEIGHT_FILES)
-    if folder.find(ADAPTER_CONFIG) and not (whole and lora):
+    adapts = folder.find(ADAPTER_CONFIG)
+    whole = adapts and not folder.repository and holds_model(folder)
+    if adapts and not (whole and lora):
         if lora:
             raise Error(f"{folder} is an adapter itself, and only one can be merged. Give a base model as MODEL.")
         if whole:

@@ -34,6 +34,12 @@ _DTYPES = {
 }
 
 
+def holds_model(folder: Folder) -> bool:
+    """TRL saves an adapter's value head beside it, in a file that is named like a whole model's."""
+    path = next(filter(None, map(folder.find, WEIGHT_FILES)), None)
+    return path is not None and (path.suffix == ".json" or bool(policy_weights(open_file(path), str(folder))))
+
+
 def open_weights(folder: Folder, config: Fields) -> StoredTensors:
     """The tensors of a Hugging Face checkpoint, in one file or in the shards that an index names."""
     names = list(WEIGHT_FILES)
