@@ -162,7 +162,7 @@ def test_bad_scaling_option_is_named(tmp_path, name, option, message):
     [
         ({"model_type": "gpt2"}, "gpt2"),
         ({"model_type": "qwen3_moe"}, "qwen3_moe"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "ForTokenClassification"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"rope_scaling": {"type": "longrope", "long_factor": [1.0]}}, "`short_factor` is missing"),
         ({"rope_scaling": {"type": "mrope"}}, "mrope"),

@@ -132,7 +132,8 @@ def test_folder_with_a_model_and_an_adapter_must_say_which(tmp_path):
     [
         ({"peft_type": "IA3"}, "IA3"),
         ({"peft_type": "PREFIX_TUNING"}, "PREFIX_TUNING"),
-        ({"task_type": "SEQ_CLS"}, "SEQ_CLS"),
+        ({"task_type": "TOKEN_CLS"}, "TOKEN_CLS"),
+        ({"task_type": "SEQ_CLS"}, "holds score.weight"),
         ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
         ({"layer_replication": [[0, 2], [0, 2]]}, "layer_replication"),
         ({"init_lora_weights": "loftq"}, "loftq"),
