@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from sentence_transformers import SentenceTransformer
+from tokenizers import Tokenizer, processors
 
 import llama_export
 from llama_export import Error
@@ -102,6 +103,19 @@ def test_an_earlier_versions_length_and_case(side, tmp_path):
     texts = [*TEXTS, "".join(TEXTS) * 5]
     with loaded(source, tmp_path) as llm:
         assert_close(llm.embed(texts), their_embeddings(source, texts))
+
+
+def test_an_end_token_that_only_the_tokenizers_settings_ask_for_is_pooled(tmp_path):
+    source, path = models.write_published(tmp_path / "saved", "mistral"), tmp_path / "saved/tokenizer.json"
+    tokenizer, marks = Tokenizer.from_file(str(path)), [("<s>", models.BOS), ("</s>", models.EOS)]
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=marks)
+    tokenizer.save(str(path))
+    as_trained = their_embeddings(source)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=marks)
+    tokenizer.save(str(path))
+    models.update_json(source / "tokenizer_config.json", add_eos_token=True, tokenizer_class="LlamaTokenizer")
+    with loaded(source, tmp_path) as llm:
+        assert_close(llm.embed(TEXTS), as_trained)
 
 
 def test_an_embedding_adapter(embedder, tmp_path):

@@ -7,7 +7,7 @@ from llama_torch.checkpoint.folder import CONFIG, PARAMS, Folder
 from llama_torch.checkpoint.generation_config import read_defaults
 from llama_torch.checkpoint.tokenizer import SETTINGS, read_tokenizer
 from llama_torch.checkpoint.vocabularies import LLAMA_3_STOPS
-from llama_torch.config import Config
+from llama_torch.config import EMBED, Config
 from llama_torch.errors import Error
 from llama_torch.text import TextSetup
 
@@ -20,7 +20,8 @@ def read_text_setup(config: Config, base: Folder, adapter: Folder | None = None)
     meta = not base.find(CONFIG) and base.find(PARAMS)
     # Meta ships LLaMA 1 and 2 with one tokenizer.model beside the folders of all sizes.
     beside = [Folder(base.path.parent)] if meta and (base.path.parent / "tokenizer.model").is_file() else []
-    found = next(filter(None, (read_tokenizer(folder, config.family) for folder in folders + beside)), None)
+    tokenizers = (read_tokenizer(folder, config.family, config.task == EMBED) for folder in folders + beside)
+    found = next(filter(None, tokenizers), None)
     tokenizer, special_tokens = found or (None, {})
 
     model = base.fields(CONFIG)

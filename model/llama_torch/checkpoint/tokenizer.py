@@ -19,7 +19,7 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast", "CodeLlamaTokenizer", "CodeLlamaTokenizerFast")
 
 
-def read_tokenizer(folder: Folder, family: str) -> tuple[Tokenizer, dict[str, str]] | None:
+def read_tokenizer(folder: Folder, family: str, embeds: bool = False) -> tuple[Tokenizer, dict[str, str]] | None:
     """The tokenizer and its special tokens by role, such as bos_token; None if the folder has no vocabulary."""
     path = next(filter(None, map(folder.find, VOCABULARY_FILES)), None)
     if path is None:
@@ -41,6 +41,10 @@ def read_tokenizer(folder: Folder, family: str) -> tuple[Tokenizer, dict[str, st
             bos = settings.flag("add_bos_token", default=path.name != "vocab.json")
             eos = settings.flag("add_eos_token")
             _surround(tokenizer, roles.get("bos_token") if bos else None, roles.get("eos_token") if eos else None)
+        elif embeds and settings.flag("add_eos_token") and settings.get("tokenizer_class") in _LLAMA_CLASSES:
+            # e5-mistral's two files disagree. It was trained to pool this token, which transformers 4 added.
+            bos = settings.flag("add_bos_token", default=True)
+            _surround(tokenizer, roles.get("bos_token") if bos else None, roles.get("eos_token"))
     tokenizer.no_truncation()  # left over from training, these would cut and pad prompts
     tokenizer.no_padding()
     return tokenizer, roles

@@ -8,7 +8,9 @@ from tests.ops.kernels.twins.samples import FP32
 from tests.ops.kernels.twins.test_backend import TINY, backends, step_both
 
 
-@pytest.mark.parametrize("head", [{"task": "embed"}, {"task": "classify", "labels": ("reward",)}], ids=["embed", "reward"])
+@pytest.mark.parametrize(
+    "head", [{"task": "embed"}, {"task": "classify", "labels": ("reward",)}], ids=["embed", "reward"]
+)
 def test_a_short_prompt_and_a_long_one(device, head):
     pair = backends(device, replace(TINY, layers=1, **head), FP32)
     step_both(pair, 1e-5, [[1, 2, 3]], [0], keep=3)
