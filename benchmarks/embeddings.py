@@ -1,7 +1,6 @@
 """Embedding texts of mixed length at int8, beside sentence-transformers on the same model and cores."""
 
 import argparse
-import json
 import re
 import time
 from pathlib import Path
@@ -44,8 +43,9 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--pooling", default="lasttoken", help="to wrap the model with; none if it embeds already")
     parser.add_argument("--texts", type=int, default=1000)
-    parser.add_argument("--turns", type=int, default=2, help="parts of the texts; the entrants take turns on each")
-    parser.add_argument("--peers", nargs="*", default=["bf16:32", "bf16:8", "fp32:32"], help="dtype:batch_size")
+    parser.add_argument("--turns", type=int, default=4, help="parts of the texts; the entrants take turns on each")
+    parser.add_argument("--peers", nargs="*", default=["bf16:32", "bf16:8"], help="dtype:batch_size")
+    parser.add_argument("--check-every", type=int, default=1, help="hold one text in this many to the library in fp32")
     parser.add_argument("--folder", type=Path, default=HOME / "embeddings", help="where the models are kept")
     options = parser.parse_args()
     home = options.folder / f"{Path(options.model).name}-{options.pooling}"
@@ -54,8 +54,6 @@ def main() -> None:
     )
     if not (artifact := home / "int8").exists():
         llama_export.export(source, artifact, "cpu", quantize="int8")
-    if not options.texts:
-        return
 
     torch.set_num_threads(threads := default_threads())
     texts, llm = mixed_texts(options.texts), llama_export.load(artifact, threads=threads)
@@ -68,29 +66,29 @@ def main() -> None:
         embed(texts[:8])
 
     # sentence-transformers sorts a call's texts by length. Parts of the sorted texts give it the padding of one call.
-    texts.sort(key=len)
-    seconds, vectors = dict.fromkeys(entrants, 0.0), {name: [] for name in entrants}
-    for part in np.array_split(np.arange(len(texts)), options.turns):
-        shuffled = [texts[index] for index in np.random.default_rng(0).permutation(part)]
+    texts.sort(key=len, reverse=True)
+    seconds, vectors = dict.fromkeys(entrants, 0.0), {name: {} for name in entrants}
+    size = -(-len(texts) // (32 * options.turns)) * 32  # whole batches
+    for start in range(0, len(texts), size):
+        part = np.random.default_rng(0).permutation(np.array(texts[start : start + size], object)).tolist()
         for name, embed in entrants.items():
             started = time.perf_counter()
-            vectors[name].append(embed(shuffled))
+            vectors[name].update(zip(part, embed(part), strict=True))
             seconds[name] += time.perf_counter() - started
     tokens = [len(llm.codec.encode(text)) for text in texts]
     print(f"{len(texts):,} texts of {min(tokens)} to {max(tokens)} tokens, {sum(tokens):,} in all; {threads} threads")
-    unit = {
-        name: torch.nn.functional.normalize(torch.tensor(np.concatenate(parts)).double())
-        for name, parts in vectors.items()
-    }
-    reference = next((name for name in entrants if name.startswith("fp32")), list(entrants)[-1])
-    for name in entrants:
-        cosines = (unit[name] * unit[reference]).sum(1)
-        figures = {"seconds": round(seconds[name], 1), "times ours": round(seconds[name] / seconds["ours"], 2)}
-        figures[f"cosine to {reference}"] = {
-            "mean": round(cosines.mean().item(), 5),
-            "least": round(cosines.min().item(), 5),
-        }
-        print(name, json.dumps(figures))
+    for name, taken in seconds.items():
+        print(f"{name}: {taken:.1f} s, {taken / seconds['ours']:.2f} times ours", flush=True)
+
+    checked = texts[:: options.check_every]
+    exact = SentenceTransformer(source, device="cpu", model_kwargs={"dtype": torch.float32}).encode(
+        checked, batch_size=8
+    )
+    for name, by_text in vectors.items():
+        cosines = torch.cosine_similarity(
+            torch.tensor(np.stack([by_text[text] for text in checked])), torch.tensor(exact)
+        )
+        print(f"{name}: cosine to fp32 on {len(checked):,} texts: mean {cosines.mean():.5f}, least {cosines.min():.5f}")
 
 
 if __name__ == "__main__":
