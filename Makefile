@@ -3,8 +3,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 RUNTIMES := .peers/runtimes
 CLIENTS := .peers/clients
+WRITERS := .peers/writers
 
-.PHONY: demo test test-wheel test-runtimes test-clients lint benchmark gpu-check
+.PHONY: demo test test-wheel test-runtimes test-clients test-writers lint benchmark gpu-check
 
 demo: .venv/installed
 	$(BIN)/llama-export export $(MODEL) -o artifacts/demo-cpu --target cpu
@@ -25,6 +26,9 @@ test-runtimes: .venv/installed $(RUNTIMES)/installed
 
 test-clients: .venv/installed $(CLIENTS)/installed
 	CLIENTS_PYTHON=$(CLIENTS)/bin/python $(BIN)/pytest tests/serve/check_clients.py
+
+test-writers: .venv/installed $(WRITERS)/installed
+	WRITERS_PYTHON=$(WRITERS)/bin/python $(BIN)/pytest tests/writers/check_writers.py
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -55,4 +59,9 @@ $(RUNTIMES)/installed: constraints.txt
 $(CLIENTS)/installed: tests/serve/clients/requirements.txt constraints.txt
 	$(PYTHON) -m venv $(CLIENTS)
 	$(CLIENTS)/bin/pip install --quiet --constraint constraints.txt --requirement $<
+	touch $@
+
+$(WRITERS)/installed: tests/writers/requirements.txt constraints.txt
+	$(PYTHON) -m venv $(WRITERS)
+	$(WRITERS)/bin/pip install --quiet --constraint constraints.txt --requirement $<
 	touch $@
