@@ -27,27 +27,27 @@ class _Trial:
     def __post_init__(self) -> None:
         self.expected = run(self.block, self.weights, self.states)
 
-    def disturbance(self, weights: dict[str, Tensor], taps: dict[str, Tap]) -> Tensor:
+    def disturbance(self, weights: dict[str, Tensor], taps: dict[str, Tap], rescalable: slice) -> Tensor:
         """For each position, the squared error of a token's state, over a typical token's squared size.
 
         A sequence's first token carries huge values that later layers cancel, so an error that is small beside them
-        still counts. An error that only rescales a state does not: the norms undo it.
+        still counts. At the `rescalable` positions, an error that only rescales a state does not: the norms undo it.
         """
         error = run(self.block, self.weights | weights, self.states, taps) - self.expected
-        along = F.normalize(self.expected, dim=-1)
-        error -= along * (along * error).sum(-1, keepdim=True)
+        along = F.normalize(self.expected[:, rescalable], dim=-1)
+        error[:, rescalable] -= along * (along * error[:, rescalable]).sum(-1, keepdim=True)
         return error.square().sum(-1).mean(0) / self.expected.square().sum(-1).median()
 
     def bears_inputs(self, grids: dict[str, Grid]) -> bool:
         taps: dict[str, Tap] = {
             name: partial(round_inputs, block=grid.block, rotation=grid.rotation) for name, grid in grids.items()
         }
-        errors = self.disturbance({}, taps)
+        errors = self.disturbance({}, taps, slice(1, None))  # huge values that are rescaled no longer cancel
         return bool(errors[0] <= _FIRST_TOKEN and errors[1:].mean() <= _INPUTS)
 
     def bears_weights(self, grids: dict[str, Grid]) -> bool:
         rounded = {name: nearest(self.weights[name], grid).dequantized() for name, grid in grids.items()}
-        return bool(self.disturbance(rounded, {}).mean() <= _FOUR_BITS)
+        return bool(self.disturbance(rounded, {}, slice(None)).mean() <= _FOUR_BITS)
 
 
 def _failing(bears: Callable[[dict[str, Grid]], bool], grids: dict[str, Grid]) -> list[str]:

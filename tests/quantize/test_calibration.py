@@ -12,6 +12,7 @@ from llama_export.quantize import quick_block
 from llama_export.quantize.calibration import FourBits
 from llama_export.quantize.plan import Plan
 from llama_export.quantize.rounding import Grid, nearest
+from llama_export.quantize.sensitivity import Chooser
 from llama_export.quantize.trial import run
 from llama_export.targets import TARGETS
 from llama_ops.reference import Ops
@@ -104,3 +105,15 @@ def test_steering_undoes_a_drift_whatever_scales_the_branches(residual_scale):
     rounded = rounding(block, {name: each.clone() for name, each in weights.items()})
     expected, steered, plain = run(block, weights, states), run(block, rounded, drifted), run(block, weights, drifted)
     assert (steered - expected).norm() < 0.75 * (plain - expected).norm()
+
+
+def test_inputs_stay_wide_where_rounding_them_rescales_the_first_token():
+    """As in SmolLM2-1.7B: a gate reads a value that drowns beside a huge one, and cancels part of the huge one."""
+    block, weights = random_block()
+    weights = {name: torch.full_like(each, "norm" in name) for name, each in weights.items()}
+    weights["gate_up.weight"][0, 1], weights["gate_up.weight"][128, 0], weights["down.weight"][0, 0] = 100, 1, -10
+    states = torch.randn(2, 8, 64)
+    states[:, 0], states[:, :, :2] = 0, 0
+    states[:, 0, :2] = torch.tensor([1000.0, 2.0])
+    grids = Chooser(Plan("int4", TARGETS["cpu"], torch.float32), states)(block, weights)
+    assert [name for name, grid in grids.items() if grid.input_bits == 16] == ["gate_up.weight"]
