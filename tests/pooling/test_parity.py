@@ -2,7 +2,6 @@
 
 from contextlib import closing
 
-import numpy as np
 import onnx
 import peft
 import pytest
