@@ -16,7 +16,6 @@ from dataclasses import asdict
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -33,7 +32,7 @@ from llama_export.backends.pytorch.eager import TorchBackend, load_decoder
 from llama_export.backends.pytorch.triton_backend import KernelBackend
 from llama_export.backends.selfcheck import replay_probe
 from llama_export.profile.timing import step_seconds
-from llama_ops.kernels import attention, gemv, linear, norm, rope, swiglu
+from llama_ops.kernels import attention, linear, norm, rope, swiglu
 from llama_ops.kernels.ops import KernelOps
 from llama_ops.kernels.weights import dequantize
 from llama_ops.quantized import QuantizedWeight, Weight, dense
@@ -99,9 +98,9 @@ def bytes_per_token(config: Config, weights: DeviceWeights, context: int) -> int
 
 
 def copy_rate(device: torch.device, count: int) -> float:
-    """Bytes read and written each second by a large copy."""
-    source = torch.randint(256, (count,), dtype=torch.uint8, device=device)
-    return 2 * count / mean_seconds([partial(torch.empty_like(source).copy_, source)], device)
+    """Bytes read and written each second by a large copy. It is a kernel's: a memcpy in a graph is a fifth slower."""
+    source = torch.randint(256, (count // 4,), dtype=torch.int32, device=device)
+    return 2 * count / mean_seconds([partial(torch.neg, source, out=torch.empty_like(source))], device)
 
 
 def layer_calls(decoder: Decoder, index: int, sizes: Sizes) -> Iterator[tuple[str, Callable[[], object], int]]:
@@ -253,7 +252,6 @@ def _attempt(name: str, work: Figures) -> Figures:
 
 
 def figures(shape: str, fields: dict[str, Any], sizes: Sizes = SIZES, device: str = "cuda") -> Figures:
-    """In bf16, in int4, and in int4 with the other width of tile that might be faster."""
     config, place = config_of(fields), torch.device(device)
     rate = copy_rate(place, sizes.copied)
     yield (
@@ -268,9 +266,6 @@ def figures(shape: str, fields: dict[str, Any], sizes: Sizes = SIZES, device: st
     )
     for form in ("bf16", "int4"):
         yield from _attempt(form, measure(config, form, sizes, rate, place))
-    (other,) = {8, 16} - {gemv.INT4_FEATURES}
-    with patch.object(gemv, "INT4_FEATURES", other):
-        yield from _attempt(f"int4, {other} features a program", measure(config, "int4", sizes, rate, place))
 
 
 def transformers_figures(fields: dict[str, Any], sizes: Sizes = SIZES, device: str = "cuda") -> Figures:

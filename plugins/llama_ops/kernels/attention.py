@@ -14,11 +14,9 @@ from torch import Tensor
 from llama_ops.kernels.launch import await_inputs, launch
 
 QUERIES = 16  # a program's (token, head) pairs, all of one KV head
-PROGRAMS = 256  # keys are split until there are this many programs: two for each multiprocessor of an H100
+PROGRAMS = 128  # keys are split until there are this many programs: about one for each multiprocessor of an H100
 MOST_SPLITS = 64
-SPLIT_STAGES = (
-    3  # two buffers, so the next tile loads during the softmax: few other programs are there to fill the wait
-)
+SPLIT_STAGES = 3  # two buffers, so the next tile loads during the softmax: no other program is there to fill the wait
 _TILE_BYTES = 16384
 _MERGED_VALUES = 8192  # what a program's registers hold of the splits' results
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llama_ops.kernels.launch import await_inputs
+from llama_ops.kernels.launch import await_inputs, capability
 from llama_ops.kernels.norm import NormLayer, inverse_rms, rms_norm
 from llama_ops.kernels.weights import (
     REMAINDER,
@@ -25,9 +25,18 @@ from llama_ops.kernels.weights import (
 )
 from llama_ops.quantized import Weight
 
-# Of a one-row 4-bit product whose row is one turn of the loop. 16 would halve the work on x, but takes nearly all of a
-# thread's registers, so that few programs run at once.
-INT4_FEATURES = 8
+_WARPS_TO_FILL = 2048  # 16 for each multiprocessor of an H100
+_SMALL_SHARED_MEMORY = (86, 89, 120, 121)  # a program may have 99 KB there
+
+
+class Tile(NamedTuple):
+    """One program's share of a product, and how it goes through it."""
+
+    features: int
+    width: int  # columns in each turn of the loop
+    warps: int
+    splits: int = 1  # of those columns among the warps, where the features are too few to divide
+    stages: int = 1  # turns whose loads are under way at once
 
 
 class Product(NamedTuple):
@@ -40,8 +49,26 @@ class Product(NamedTuple):
     epsilon: Any
     tokens: Any
     features: Any
-    width: Any  # columns in each turn of the loop
+    width: Any
+    splits: Any
     run: Any  # columns in one thread's 16-byte load
+
+
+def choose_tile(rows: int, outputs: int, inputs: int, run: int, quantized: bool, itemsize: int) -> Tile:
+    """From timing whole layers on an H100. A kernel timed alone misleads, since it overlaps its neighbours."""
+    whole = max(triton.next_power_of_2(inputs), 32)
+    if rows == 1:
+        features, warps = (8 if quantized else 2 if inputs > outputs else 4), 8
+        if run == 32 and inputs <= outputs:  # 4-bit codes are bound by arithmetic, and each warp adds a sum to it
+            warps = min(triton.next_power_of_2(_WARPS_TO_FILL * features // outputs + 1) // 2, warps)
+        warps = max(min(warps, whole // (32 * run)), 1)
+        return Tile(features, 32 * warps * run, warps)
+    less = itemsize // 2 * (2 if capability() in _SMALL_SHARED_MEMORY else 1)
+    if not quantized:
+        return Tile(64, min(128 // less, whole), 4, stages=7)
+    if outputs > 4096 or whole < 128:
+        return Tile(64, min(512 // itemsize, whole), 4, stages=3)
+    return Tile(16, min(1024 // less, whole), 4, splits=4, stages=3)
 
 
 def plan(
@@ -51,20 +78,14 @@ def plan(
     outputs, inputs = weight.shape
     rows = x.numel() // inputs
     run = 16 // weight.element_size() if isinstance(weight, Tensor) else 128 // weight.bits
-    if rows == 1:
-        # A program has up to 32 KB of loads in flight, which is about what a multiprocessor needs to keep memory busy.
-        warps = min(triton.next_power_of_2(triton.cdiv(inputs, 32 * run)), 4 if run == 32 else 8)
-        tokens, width = 1, 32 * warps * run
-        features = INT4_FEATURES if run == 32 and inputs <= width else 8
-    else:
-        if norm is not None:  # once, not in every program: it would cost as much as the product
-            x, norm = rms_norm(x, norm.weight, norm.epsilon), None
-        warps, tokens, features = 4, 16, 16 if outputs <= 4096 else 32
-        width = min(max(triton.next_power_of_2(inputs), 32), 512 // x.element_size())
+    if rows > 1 and norm is not None:  # once, not in every program: it would cost as much as the product
+        x, norm = rms_norm(x, norm.weight, norm.epsilon), None
+    tile = choose_tile(rows, outputs, inputs, run, not isinstance(weight, Tensor), x.element_size())
+    tokens = 1 if rows == 1 else 16
     gain, epsilon = (None, 0.0) if norm is None else (norm.weight, norm.epsilon)
-    sizes = map(tl.constexpr, (epsilon, tokens, features, width, run))
-    grid = triton.cdiv(outputs, features), triton.cdiv(rows, tokens)
-    return Product(x, gain, as_matrix(weight), bias, *sizes), grid, {"num_warps": warps, "num_stages": 4}
+    sizes = map(tl.constexpr, (epsilon, tokens, tile.features, tile.width, tile.splits, run))
+    grid = triton.cdiv(outputs, tile.features), triton.cdiv(rows, tokens)
+    return Product(x, gain, as_matrix(weight), bias, *sizes), grid, {"num_warps": tile.warps, "num_stages": tile.stages}
 
 
 @triton.jit
@@ -124,11 +145,20 @@ def _one_row(p: Product, features: tl.tensor, OVERLAP: tl.constexpr) -> tl.tenso
 @triton.jit
 def _several_rows(p: Product, tokens: tl.tensor, features: tl.tensor, OVERLAP: tl.constexpr) -> tl.tensor:
     await_inputs(OVERLAP)
-    y = tl.zeros((p.features, p.tokens), tl.float32)
+    SHARE: tl.constexpr = p.width // p.splits
+    y = tl.zeros((p.features, p.tokens) if p.splits == 1 else (p.splits, p.features, p.tokens), tl.float32)
     for start in range(0, p.w.inputs, p.width):
-        columns = start + tl.arange(0, p.width)[None, :]
-        x = tl.load(p.x + tokens * p.w.inputs + columns, columns < p.w.inputs, 0.0)
-        y = tl.dot(load_values(p.w, features, start, p.width).to(x.dtype), tl.trans(x), y, input_precision="ieee")
+        w = load_values(p.w, features, start, p.width).to(p.x.dtype.element_ty)
+        if p.splits == 1:
+            columns = start + tl.arange(0, p.width)[None, :]
+            x = tl.trans(tl.load(p.x + tokens * p.w.inputs + columns, columns < p.w.inputs, 0.0))
+        else:  # Triton gives each product of a batch to one warp
+            w = tl.permute(in_runs(w, SHARE), (1, 0, 2))
+            columns = start + tl.arange(0, p.splits)[:, None, None] * SHARE + tl.arange(0, SHARE)[None, :, None]
+            x = tl.load(p.x + tl.trans(tokens)[None] * p.w.inputs + columns, columns < p.w.inputs, 0.0)
+        y = tl.dot(w, x, y, input_precision="ieee")
+    if p.splits > 1:
+        y = tl.sum(y, 0)
     return tl.trans(y)
 
 

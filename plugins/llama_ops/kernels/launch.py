@@ -10,8 +10,13 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
+def capability() -> int:
+    """Of the current GPU, such as 90; 0 in the interpreter."""
+    return 0 if triton.knobs.runtime.interpret else triton.runtime.driver.active.get_current_target().arch
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    overlap = not triton.knobs.runtime.interpret and triton.runtime.driver.active.get_current_target().arch >= 90
+    overlap = capability() >= 90
     kernel[grid](*arguments, **constants, OVERLAP=overlap, launch_pdl=overlap, enable_fp_fusion=True)
 
 

@@ -66,10 +66,11 @@ def test_decode_draft_and_prefill_compile_without_spills(sm, config, form):
 def test_decode_products_load_weights_early_and_keep_them_in_registers(config, form):
     with recorded_launches(90) as launches:
         meta_step(meta_decoder(replace(config, layers=1), **form), 1)
-        kernels = [launch.compile() for launch in launches]
-    for kernel in (kernel for kernel in kernels if kernel.name in PRODUCTS):
+        products = [(launch, launch.compile()) for launch in launches if launch.kernel.__name__ in PRODUCTS]
+    assert len(products) == 5
+    for launch, kernel in products:
         before_waiting, _, after = cuobjdump(kernel, "-sass").partition("ACQBULK")
-        assert len(re.findall(r"LDG\.E\.128", before_waiting)) >= 8
+        assert len(re.findall(r"LDG\.E\.128", before_waiting)) >= launch.arguments[0].features.value  # a whole tile
         assert "STG" not in before_waiting and "STG" in after
         assert ".FTZ" not in "".join(re.findall(r"FFMA\S*", after))  # codes are multiplied as denormals
         assert kernel.metadata.shared <= 256  # the warps' sums and no more
@@ -81,8 +82,8 @@ def test_decode_attention_of_one_sequence_fills_an_h100_with_two_buffers(config)
         meta_step(meta_decoder(replace(config, layers=1)), 1)
         (launch,) = (launch for launch in launches if launch.kernel.__name__ == "attention_kernel")
         kernel = launch.compile()
-    assert 132 < math.prod(launch.grid) <= 2 * 132
-    assert 2 * kernel.metadata.shared <= SHARED_MEMORY[90] and resources(kernel)["STACK"] == 0
+    assert 132 / 2 < math.prod(launch.grid) <= 132
+    assert kernel.metadata.shared <= SHARED_MEMORY[90] and resources(kernel)["STACK"] == 0
     assert len(re.findall(r"local_alloc.*memdesc<2x", kernel.asm["ttgir"])) == 2  # of K and of V
 
 

@@ -24,7 +24,7 @@ def test_the_benchmark_runs_at_a_tiny_shape(device):
     report = dict(gpu_kernels.figures("tiny", SHAPE, sizes, device.type))
     report = json.loads(json.dumps(report | dict(gpu_kernels.transformers_figures(SHAPE, sizes, device.type))))
     assert all_passed(report)
-    forms = ("bf16", "int4", "int4, 16 features a program", "transformers")
+    forms = ("bf16", "int4", "transformers")
     assert all(report[f"{form}: decode"]["tokens_per_second"] > 0 for form in forms)
     assert len(report["bf16: kernels"] | report["int4: kernels"]) == 11
 
