@@ -23,7 +23,7 @@ def plan(present: Sequence[str], shapes: Sequence[str], gpus: int = 0) -> list[l
     triton, runtimes = "triton" in present, [name for name in present if name != "triton"]
     jobs = [["twins"]] * triton + [["contract", name] for name in present]
     if triton:
-        jobs += [*(["kernels", shape] for shape in shapes), ["attention"], ["calibration"]]
+        jobs += [*(["kernels", shape] for shape in shapes), ["attention"], ["calibration"], ["draft"]]
     for shape in shapes[:1]:  # the kernels have met the other shapes already, and an export takes a minute or more
         jobs += [["model", name, shape] for name in present]
         jobs += [["products", shape] if name == "cuda" else ["model", name, shape, "int8"] for name in runtimes]
@@ -106,6 +106,12 @@ def calibration(work: Path) -> Figures:
     return gpu_calibration.figures(work)
 
 
+def draft(work: Path) -> Figures:
+    from benchmarks import gpu_draft
+
+    return gpu_draft.figures(work)
+
+
 JOBS: dict[str, Callable[..., Figures]] = {
     job.__name__: job
     for job in (
@@ -119,5 +125,6 @@ JOBS: dict[str, Callable[..., Figures]] = {
         ranks_on_one_gpu,
         products,
         calibration,
+        draft,
     )
 }

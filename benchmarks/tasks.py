@@ -55,3 +55,30 @@ OPEN_ENDED = {
     "story": "Write a short story about a lighthouse keeper who finds a map.",
     "explain": "Explain why the seasons change, for a curious teenager.",
 }
+
+# No draft head was trained on these, and nothing was chosen by them.
+UNTUNED = (
+    *OPEN_ENDED.values(),
+    "How do vaccines teach the body to fight a disease?",
+    "I've been offered a job abroad, but my partner wants to stay. How do we decide?",
+    "Write a toast for my sister's fortieth birthday.",
+    "What led to the fall of the Roman Empire?",
+    "Why is my sourdough so dense?",
+    "Write a bash script that renames all the photos in a folder by date.",
+    "What should I look for when adopting a rabbit?",
+    "Is it ever right to break a promise?",
+    "Invent a board game for four players and describe its rules.",
+    "How does a refrigerator keep food cold?",
+    "Write a complaint to an airline that lost my suitcase.",
+    "What is inflation, and who suffers most from it?",
+    "Describe a day in the life of a beekeeper.",
+    "Can you suggest some stretches for people who sit all day?",
+    "What's the difference between a crocodile and an alligator?",
+    "Write a limerick about a forgetful robot, then explain the joke.",
+    "How would you teach fractions to a nine-year-old?",
+    "Why do some languages die out?",
+    "I found a wasps' nest in my shed. What are my options?",
+    "Review an imaginary restaurant that serves only breakfast.",
+    "What happens to a star when it runs out of fuel?",
+    "How can a small museum attract younger visitors?",
+)

@@ -8,12 +8,25 @@ from typing import TYPE_CHECKING, Any
 
 from llama_torch.errors import Error
 
-__all__ = ["LLM", "Error", "GenerationOptions", "Result", "ToolCall", "Update", "export", "load", "profile", "verify"]
+__all__ = [
+    "LLM",
+    "Error",
+    "GenerationOptions",
+    "Result",
+    "ToolCall",
+    "Update",
+    "export",
+    "load",
+    "profile",
+    "train_draft",
+    "verify",
+]
 
 # Imported on first use: `export` needs torch, which a process that only runs an artifact never loads.
 _HOMES = {
     "export": "exporting",
     "load": "loading",
+    "train_draft": "draft.training",
     "LLM": "generation.llm",
     "GenerationOptions": "generation.keywords",
     **dict.fromkeys(("Result", "ToolCall", "Update"), "generation.results"),
@@ -21,6 +34,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from llama_export import profile, verify
+    from llama_export.draft.training import train_draft
     from llama_export.exporting import export
     from llama_export.generation.keywords import GenerationOptions
     from llama_export.generation.llm import LLM

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from llama_export.artifact.atomic import check_replaceable, link_or_copy, seal, staged
+from llama_export.artifact.atomic import check_rewritable, link_or_copy, seal, staged
 from llama_export.artifact.checksums import checksums
+from llama_export.artifact.draft_head import FOLDER, head_manifest, is_heads, with_head_engine
 from llama_export.artifact.manifest import ENGINE, MODEL, PROBE, TRACED, WEIGHTS, Manifest, check_files, read_manifest
 from llama_export.artifact.probe import read_probe
 from llama_export.backends.cuda.driver_version import check_driver
@@ -63,12 +64,16 @@ def rebuild(
             from llama_export.graph.capacity import write_resized  # it needs PyTorch
 
             write_resized(folder, before, context, staging)
-            kept = [name for name in kept if Path(name).name not in (TRACED, WEIGHTS, PROBE)]
+            kept = [name for name in kept if is_heads(name) or Path(name).name not in (TRACED, WEIGHTS, PROBE)]
         for name in kept:
+            (staging / name).parent.mkdir(exist_ok=True)
             link_or_copy((folder / name).resolve(), staging / name)
         for place in places:
             ir.save(lower(ir.load(place / TRACED), table), place / MODEL)
         engine = build_engine(staging, manifest, gpus, device, cache_access)
+        if manifest.draft_head:
+            ir.save(lower(ir.load(staging / FOLDER / TRACED), TABLES["engine"]), staging / FOLDER / MODEL)
+            manifest = with_head_engine(manifest, build_engine(staging / FOLDER, head_manifest(manifest), gpus, device))
         known = {name: before.sha256[name] for name in kept if name in before.sha256}
         seal(staging, replace(manifest, engine=engine), known)
     if not before.spec.has_engine:
@@ -84,9 +89,4 @@ def _check(folder: Path, before: Manifest, manifest: Manifest, kept: list[str]) 
         raise Error(f"The artifact is damaged: {folder / WEIGHTS} has changed since export. Copy or export it again.")
     if manifest.max_context < (least := probe.token_ids.shape[1]):
         raise Error(f"The artifact's self-check runs {least} tokens. Use a --max-context of at least that.")
-    if folder.is_mount() or folder.samefile(Path.cwd()):
-        raise Error(
-            f"A build replaces {folder} as a whole, so that it is never half done. "
-            "Work from, or mount, the folder above it."
-        )
-    check_replaceable(folder, keep_foreign=True)
+    check_rewritable(folder)

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
 
+from llama_export.artifact.draft_head import FOLDER, head_manifest, read_vocabulary
 from llama_export.artifact.engine_form import USUAL_BATCH, EngineForm
 from llama_export.artifact.hub import locate
 from llama_export.artifact.manifest import TOKENIZER, WEIGHTS, Manifest, check_files, read_manifest
 from llama_export.backends.cuda import driver
+from llama_export.backends.protocol import Backend, Limits
 from llama_export.backends.selection import open_backend
+from llama_export.generation.draft_head import DraftHead
 from llama_export.generation.llm import LLM
 from llama_export.generation.tasks import require_task
 from llama_export.sizing import artifact_gpu_bytes, available_ram, cache_bytes
@@ -33,13 +36,15 @@ def load(
     draft: str | PathLike[str] | None = None,
     max_batch: int | None = None,
     chat_template: str | None = None,
+    draft_head: bool = True,
     launch: "Launch | None" = None,
 ) -> LLM:
     """Open an artifact. `draft` is a smaller one with the same tokenizer, which then drafts for speculation.
 
     `max_batch` requests run at once; by default, as many as the artifact was exported with. `chat_template` is the
     text of a Jinja template, to use in place of the artifact's. `launch` is how a server starts a split model's ranks
-    on Ray; without it they are child processes, on the GPUs from `device` on.
+    on Ray; without it they are child processes, on the GPUs from `device` on. `draft_head=False` leaves the artifact's
+    draft head unused.
     """
     for name, count in (("threads", threads), ("max_batch", max_batch)):
         if count is not None and not (isinstance(count, int) and count > 0):
@@ -53,7 +58,7 @@ def load(
         max_batch = max_batch or batch_for_many(folder, backend, device)
     sized = _with_slots(folder, manifest, max_batch or manifest.max_batch, backend)
     with ExitStack() as on_failure:
-        drafter = None
+        drafter: Backend | DraftHead | None = None
         if draft is not None:
             small = read_manifest(draft := locate(draft))
             require_task(manifest, GENERATE, "Using a draft")
@@ -67,9 +72,20 @@ def load(
             on_failure.callback(drafter.close)
         opened = open_backend(folder, sized, backend, device, threads, launch=launch)
         on_failure.callback(opened.close)
+        if manifest.draft_head and draft_head and draft is None and opened.limits.hidden:
+            drafter = _open_head(folder, manifest, opened.limits, backend, device)
+            on_failure.callback(drafter.backend.close)
         llm = LLM(opened, manifest, tokenizer, drafter, chat_template)
         on_failure.pop_all()
     return llm
+
+
+def _open_head(folder: Path, manifest: Manifest, limits: Limits, backend: str, device: int) -> DraftHead:
+    """It needs no self-check, since the model checks every guess. It is too small to gain from a second thread."""
+    head = replace(head_manifest(manifest), max_batch=limits.max_batch if limits.mixed else 1)
+    vocabulary, threads = read_vocabulary(folder, manifest), None if backend == "torch" else 1
+    opened = open_backend(folder / FOLDER, head, backend, device, threads, self_check=False)
+    return DraftHead(opened, vocabulary, manifest.config.hidden_size)
 
 
 def batch_for_many(folder: Path, backend: str, device: int = 0) -> int:

@@ -25,16 +25,24 @@ class Timing(NamedTuple):
 
 class Ours:
     def __init__(
-        self, path: str, threads: int, context: int, batch: int, speculate: bool = False, backend: str = "auto"
+        self,
+        path: str,
+        threads: int,
+        context: int,
+        batch: int,
+        speculate: bool = False,
+        backend: str = "auto",
+        draft_head: bool = True,
     ) -> None:
         import llama_export
         from llama_export.profile.timing import token_times
 
-        self.llm = llama_export.load(path, backend=backend, threads=threads, max_batch=batch)
+        self.llm = llama_export.load(path, backend=backend, threads=threads, max_batch=batch, draft_head=draft_head)
         self.speculate, self.token_times = speculate, token_times
 
-    def time(self, prompts: Prompts, count: int, reuse: bool) -> Timing:
-        times = np.array(self.token_times(self.llm, prompts, count, speculate=self.speculate, reuse_prefix=reuse))
+    def time(self, prompts: Prompts, count: int, reuse: bool, **sampling: Any) -> Timing:
+        options = {"speculate": self.speculate, "reuse_prefix": reuse, **sampling}
+        times = np.array(self.token_times(self.llm, prompts, count, **options))
         return Timing(times[:, 0].max(), times.max() - times[:, 0].max())
 
     def logits(self, token_ids: list[int]) -> np.ndarray:

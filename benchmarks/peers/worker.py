@@ -33,8 +33,9 @@ class Worker:
         self._reply()
         self.load_seconds = time.perf_counter() - started  # from starting Python
 
-    def time(self, prompts: Prompts, count: int, reuse: bool = False) -> Timing:
-        return Timing(*self._ask(prompts=prompts, count=count, reuse=reuse))
+    def time(self, prompts: Prompts, count: int, reuse: bool = False, **sampling: Any) -> Timing:
+        """Only our own engine takes `sampling` options."""
+        return Timing(*self._ask(prompts=prompts, count=count, reuse=reuse, **sampling))
 
     def logits(self, token_ids: list[int]) -> np.ndarray:
         with tempfile.TemporaryDirectory() as folder:

@@ -46,6 +46,16 @@ def check_replaceable(folder: Path, keep_foreign: bool = False) -> None:
         )
 
 
+def check_rewritable(folder: Path) -> None:
+    """Refuse an artifact that cannot be changed where it is."""
+    if folder.is_mount() or folder.samefile(Path.cwd()):
+        raise Error(
+            f"This replaces {folder} as a whole, so that it is never half done. "
+            "Work from, or mount, the folder above it."
+        )
+    check_replaceable(folder, keep_foreign=True)
+
+
 def _foreign(folder: Path) -> list[str]:
     """What an artifact's folder holds beside the artifact."""
     files = {MANIFEST, *parse_manifest(folder)[0].files}

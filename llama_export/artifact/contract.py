@@ -15,6 +15,7 @@ from llama_torch.config import EMBED, Config
 Ints = NDArray[np.int64]
 
 INPUT_IDS, POSITIONS, KEY_POSITIONS, LOGIT_ROWS = "input_ids", "positions", "key_positions", "logit_rows"
+STATES = "states"
 LOGITS, NEXT_TOKENS, HIDDEN = "logits", "next_tokens", "hidden"
 
 
@@ -32,6 +33,7 @@ class Call(NamedTuple):
     shape: CallShape
     tokens: Ints  # [B, S]
     lengths: Ints  # [B]: of each sequence so far
+    states: np.ndarray | None = None  # [B, S, state_size], for a draft head; zeros if there are none
 
 
 class Port(NamedTuple):
@@ -62,7 +64,15 @@ OUTPUTS = (
     Port(LOGITS, "fp32", ("batch", "rows", "output_size")),
     Port(HIDDEN, "fp32", ("batch", "rows", "hidden_size")),  # what the head multiplies: the states after the final norm
 )
+_STATES = Port(
+    STATES, "fp32", ("batch", "tokens", "state_size"), lambda call: np.zeros(1) if call.states is None else call.states
+)
 STEP_INPUTS = {port.name: port.axes for port in INPUTS}
+
+
+def inputs(config: Config) -> tuple[Port, ...]:
+    """Those of one graph, other than the cache. A draft head takes a hidden state with each token."""
+    return (*INPUTS, _STATES) if config.state_size else INPUTS
 
 
 def outputs(config: Config, hidden: bool) -> tuple[Port, ...]:

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from llama_export.artifact.atomic import link_or_copy
+from llama_export.artifact.draft_head import FOLDER, with_head_engine
 from llama_export.artifact.manifest import (
     ENGINE,
     MANIFEST,
@@ -79,9 +80,10 @@ def _install(repository: str, snapshot: Path, folder: Path) -> None:
     manifest = read_manifest(snapshot)
     files = {name: size for name, size in manifest.files.items() if Path(name).name != ENGINE}
     hashes = {name: digest for name, digest in manifest.sha256.items() if name in files}
-    manifest = replace(manifest, engine=None, files=files, sha256=hashes)
+    manifest = with_head_engine(replace(manifest, engine=None, files=files, sha256=hashes), None)
     _download(repository, snapshot.name, list(files))
-    graphs = *manifest.paths(MODEL), *manifest.paths(TRACED)
+    graphs = [*manifest.paths(MODEL), *manifest.paths(TRACED)]
+    graphs += [f"{FOLDER}/{name}" for name in (MODEL, TRACED) if manifest.draft_head]
     check_files(snapshot, manifest, *graphs, *files)
     for name in graphs:
         if outside := _data_files(snapshot / name) - {WEIGHTS}:

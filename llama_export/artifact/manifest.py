@@ -25,7 +25,7 @@ TOKENIZER = "tokenizer.json"
 PROBE = "probe.safetensors"
 
 _OWN_HASH = "manifest_sha256"
-_RANK_FOLDER = r"rank\d+"
+_SUBFOLDER = r"rank\d+|draft"
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}  # as NumPy and PyTorch name them
 
@@ -36,9 +36,9 @@ def rank_path(rank: int, name: str = "") -> str:
 
 
 def artifact_folder(folder: Path) -> Path:
-    """The one to name in a command, where `folder` may be a rank's."""
-    is_rank = re.fullmatch(_RANK_FOLDER, folder.name) and not (folder / MANIFEST).exists()
-    return folder.parent if is_rank else folder
+    """The one to name in a command, where `folder` may be a rank's or the draft head's."""
+    is_inner = re.fullmatch(_SUBFOLDER, folder.name) and not (folder / MANIFEST).exists()
+    return folder.parent if is_inner else folder
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Manifest:
     tensor_parallel: int = 1  # the number of ranks; `config` is the whole model's
     hidden_output: bool = False  # whether the graph gives hidden states; those of formats 1 and 2 do not
     engine: dict[str, Any] | None = None  # the library, version and GPUs that the engine was built with and for
+    draft_head: dict[str, Any] | None = None  # its config, quantization, engine and training; see `draft_head.py`
     versions: dict[str, str] = field(default_factory=dict)
     files: dict[str, int] = field(default_factory=dict)  # each file's size in bytes
     # Format 1 has no hashes.
@@ -135,7 +136,7 @@ def parse_manifest(folder: Path) -> tuple[Manifest, bool]:
         if fields["target"] not in TARGETS:
             raise ValueError(f"there is no target {fields['target']}")
         for name in fields.get("files", {}):
-            if name.lower() == MANIFEST or not re.fullmatch(rf"({_RANK_FOLDER}/)?\w[\w.-]*", name):
+            if name.lower() == MANIFEST or not re.fullmatch(rf"(({_SUBFOLDER})/)?\w[\w.-]*", name):
                 raise ValueError(f"{name} is no name for one of an artifact's files")
         if type(ranks := fields.get("tensor_parallel", 1)) is not int or not 0 < ranks <= fields["config"]["heads"]:
             raise ValueError(f"the model cannot have {ranks} ranks")

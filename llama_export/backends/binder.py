@@ -51,7 +51,7 @@ class Binder:
         self._longest = CallShape(1, limits.max_chunk, limits.max_context, limits.max_chunk)
         widest = CallShape(limits.max_batch, 1, limits.max_context, 1)
         self._spans: dict[Port, tuple[str, slice]] = {}  # each port's block, and its bytes there
-        for port in (*contract.INPUTS, *contract.outputs(config, limits.hidden)):
+        for port in (*contract.inputs(config), *contract.outputs(config, limits.hidden)):
             block = CONSTANTS if port.constant else INPUTS if port.fill else RESULTS
             start = self.sizes[block]
             self.sizes[block] += _aligned(max(self._bytes(port, self._longest), self._bytes(port, widest)))
@@ -112,7 +112,7 @@ class Binder:
         return [port for port in contract.outputs(self._config, hidden) if logits or port.name != contract.LOGITS]
 
     def _write(self, block: str, call: Call) -> None:
-        for port in contract.INPUTS:
+        for port in contract.inputs(self._config):
             if port.fill and self._spans[port][0] == block:
                 self._view(port, call.shape)[...] = port.fill(call)
 

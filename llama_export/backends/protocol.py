@@ -35,6 +35,7 @@ class Step(NamedTuple):
     segments: Sequence[Segment]
     logits: bool = True
     hidden: bool = False  # what the output head multiplies: the last layer's states after the final norm
+    states: Floats | None = None  # for a draft head: [tokens, state_size], a row for each token of each segment in turn
 
 
 class StepOutput(NamedTuple):
@@ -65,12 +66,15 @@ class Limits:
     hidden: bool = False  # whether a step may ask for hidden states
     repeatable: bool = False  # whether a token's results have the same bits however the steps were cut and shared
     task: str = GENERATE
+    state_size: int = 0  # of a step's `states`, which only a draft head takes
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Limits":
         chunk = manifest.engine["max_chunk"] if manifest.engine else longest_chunk(manifest.max_context)
         sizes = manifest.config.vocab_size, manifest.max_context, manifest.max_batch, chunk
-        return cls(*sizes, hidden=manifest.hidden_output, task=manifest.config.task)
+        return cls(
+            *sizes, hidden=manifest.hidden_output, state_size=manifest.config.state_size, task=manifest.config.task
+        )
 
     def check(self, step: Step) -> None:
         """Runtimes take a bad step without a word, and then read or write any address."""
@@ -78,6 +82,10 @@ class Limits:
             raise ValueError("A step needs at least one segment, and at most one for each slot")
         if step.hidden and not self.hidden:
             raise ValueError("This artifact's graph does not give hidden states. Export the model again.")
+        if self.state_size or step.states is not None:
+            shape = sum(len(segment.tokens) for segment in step.segments), self.state_size
+            if step.states is None or step.states.shape != shape:
+                raise ValueError(f"This backend takes a state of {self.state_size} values with each token")
         for slot, start, tokens, rows in step.segments:
             if not (0 <= rows <= len(tokens) and 1 <= len(tokens) <= self.max_chunk):
                 raise ValueError(

@@ -9,9 +9,19 @@ import numpy as np
 
 from llama_export.artifact.contract import OUTPUTS, CallShape
 from llama_export.backends.binder import ELEMENTS
-from llama_export.backends.protocol import Ints, Limits, OpTiming, Segment, Step, StepOutput
+from llama_export.backends.protocol import Floats, Ints, Limits, OpTiming, Segment, Step, StepOutput
 from llama_torch.config import Config
 from llama_torch.errors import Error
+
+
+def _states_of(group: list[Segment], step: Step) -> Floats | None:
+    """A call's share of the step's states. A slot that only fills a gap gets zeros."""
+    if step.states is None:
+        return None
+    ends = np.cumsum([len(segment.tokens) for segment in step.segments])
+    parts = list(zip(step.segments, np.split(step.states, ends[:-1]), strict=True))
+    filler = np.zeros_like(step.states[:1])
+    return np.stack([next((part for given, part in parts if given is segment), filler) for segment in group])
 
 
 class RectangularBackend(ABC):
@@ -30,11 +40,19 @@ class RectangularBackend(ABC):
 
     @abstractmethod
     def call(
-        self, tokens: Ints, lengths: Ints, first_slot: int = 0, keep: int = 1, logits: bool = True, hidden: bool = False
+        self,
+        tokens: Ints,
+        lengths: Ints,
+        first_slot: int = 0,
+        keep: int = 1,
+        logits: bool = True,
+        hidden: bool = False,
+        states: Floats | None = None,
     ) -> StepOutput:
         """Append `tokens` [B, S] to the slots from `first_slot` on, after the `lengths` [B] tokens that they hold.
 
-        B or S is 1. Results are for the last `keep` tokens of each row, as [B, keep, ...].
+        B or S is 1. Results are for the last `keep` tokens of each row, as [B, keep, ...]. A draft head takes
+        `states` [B, S, state_size].
         """
 
     @abstractmethod
@@ -61,7 +79,8 @@ class RectangularBackend(ABC):
         results: dict[int, dict[str, np.ndarray]] = {}  # by slot
         for group in groups:
             seen = any(segment.rows for segment in group)
-            output = self._watched_call(group, max(int(group[0].rows), 1), step.logits and seen, step.hidden and seen)
+            keep, states = max(int(group[0].rows), 1), _states_of(group, step)
+            output = self._watched_call(group, keep, step.logits and seen, step.hidden and seen, states)
             arrays = {name: getattr(output, name) for name in wanted}
             if group == list(step.segments) and all(s.rows for s in group):  # nothing to reorder, so no copy
                 return StepOutput(**{name: array.reshape(-1, *array.shape[2:]) for name, array in arrays.items()})
@@ -96,7 +115,9 @@ class RectangularBackend(ABC):
         remaining = iter(calls)
         steps += [list(chain.from_iterable(islice(remaining, count))) for count in counts]
 
-    def _watched_call(self, group: list[Segment], keep: int, logits: bool, hidden: bool) -> StepOutput:
+    def _watched_call(
+        self, group: list[Segment], keep: int, logits: bool, hidden: bool, states: Floats | None
+    ) -> StepOutput:
         """Note each slot in which the call may have left NaN. Without logits, the sign is what an argmax makes of it.
 
         A false alarm costs only some zeroing, the next time that the slot is rolled back.
@@ -105,7 +126,7 @@ class RectangularBackend(ABC):
         lengths = np.array([segment.start for segment in group], np.int64)
         sound = [False] * len(group)
         try:
-            output = self.call(tokens, lengths, group[0].slot, keep, logits, hidden)
+            output = self.call(tokens, lengths, group[0].slot, keep, logits, hidden, states)
             if output.logits is None:
                 sound = [0 < token < self.limits.vocab_size for token in output.next_tokens[:, -1].tolist()]
             else:

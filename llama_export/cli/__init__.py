@@ -16,12 +16,13 @@ from llama_export.cli.package import package
 from llama_export.cli.profile import profile
 from llama_export.cli.run import run
 from llama_export.cli.serve import serve
+from llama_export.cli.train_draft import train_draft
 from llama_export.cli.verify import verify
 from llama_torch.errors import Error
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for command in (export, build, package, run, serve, verify, profile, inspect):
+for command in (export, build, train_draft, package, run, serve, verify, profile, inspect):
     app.command()(command)
 
 

@@ -181,11 +181,14 @@ def _show_artifact(report: Report) -> None:
     if engine := manifest["engine"]:
         manifest["engine"] = engine | {"plan": None}
     config, text, files = (manifest.pop(key) for key in ("config", "text", "files"))
+    head = manifest.pop("draft_head", None)
     section("Manifest", [(key, _plain(value)) for key, value in manifest.items() if value is not None])
     imported = (manifest["quantization"] or {}).get("imported")
     section("Model", _architecture(config, imported and f"{manifest['quantization']['format']} ({imported})"))
     text = text | {"chat_template": "yes" if text["chat_template"] else "none"}
     section("Text", [(key, _plain(value)) for key, value in text.items() if value is not None])
+    if head:
+        section("Draft head", _draft_head(head))
     section("Files", [(name, readable(size)) for name, size in files.items()])
     for side in ("inputs", "outputs"):
         section(side.title(), _without_later_layers(report[side]))
@@ -193,6 +196,27 @@ def _show_artifact(report: Report) -> None:
         inspect_gpu.show_plan(engine)
     if "gpu_bytes" in report:
         inspect_gpu.show_memory(report["gpu_bytes"], manifest["tensor_parallel"])
+
+
+def _draft_head(head: Report) -> list[tuple[str, str]]:
+    config, training, engine = head["config"], head["training"], head["engine"]
+    rows = [
+        (
+            "size",
+            f"1 layer, hidden size {config['hidden_size']:,}, guessing among {config['draft_vocab_size']:,} tokens",
+        ),
+        ("trained", f"for {training['minutes']:g} minutes, on {training['tokens']:,} tokens"),
+        (
+            "first guesses",
+            f"{[*training['first_guesses'].values()][-1]:.0%} right, on answers that it was not trained on",
+        ),
+    ]
+    if engine:
+        from llama_export.backends.trt.plan import avoidable_waste
+
+        waste = avoidable_waste(engine["plan"], engine["cache_access"]) if engine["plan"] else "unchecked"
+        rows.append(("engine's plan", _plain(waste) if waste else "clean"))
+    return rows
 
 
 def _without_later_layers(values: list[Report]) -> list[tuple[str, ...]]:

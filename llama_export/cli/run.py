@@ -70,6 +70,7 @@ def run(
     truncate_prompt_tokens: Annotated[
         int | None, typer.Option(metavar="N", help="To embed or classify: cut texts to N tokens; -1 to the context.")
     ] = None,
+    draft_head: Annotated[bool, typer.Option(help="Use the artifact's draft head, if it has one.")] = True,
     max_batch: MaxBatch = None,
     backend: BackendName = "auto",
     device: Device = 0,
@@ -128,6 +129,7 @@ def run(
         device=device,
         threads=threads,
         draft=draft,
+        draft_head=draft_head,
         max_batch=max_batch,
         chat_template=template,
     ) as llm:

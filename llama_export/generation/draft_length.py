@@ -7,7 +7,7 @@ from operator import mul
 
 _LENGTHS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63, 95)  # of all drafts together; few, as a GPU keeps a graph for each
 _LONGEST_DRAFT = 31
-_MARGIN = 1.05  # a draft must promise this much over a plain step
+MARGIN = 1.05  # a draft must promise this much over a plain step
 _SURPRISE = 0.3  # the most that one timing is believed to differ from the expected, as a logarithm
 _LONGEST_RUN = 32  # of drafted steps, before a plain one is timed to compare them with
 
@@ -31,6 +31,20 @@ class Pacer:
         self._allowed_run = 3
         self._timings = self._longest_timed = 0
 
+    @property
+    def plain_seconds(self) -> float:
+        return self._plain
+
+    @property
+    def may_draft(self) -> bool:
+        """Whether the next step may. If not, it is a plain one, to compare the others with."""
+        return bool(self._plain) and self._run < self._allowed_run
+
+    @property
+    def token_cost(self) -> float:
+        """What a drafted token adds to a plain step, as a share of it."""
+        return min((self._costs[length] - 1) / length for length in _LENGTHS[1:5])
+
     def restart(self) -> None:
         """Begin a sequence. Costs above their first guess fall a little, or a slow spell could bar a length."""
         self._plain = 0.0
@@ -47,7 +61,7 @@ class Pacer:
         ranked = sorted(
             ((survival, index) for index, offer in enumerate(offers) for survival in _survivals(*offer)), reverse=True
         )
-        best, best_speed, tokens = 0, _MARGIN, 1.0
+        best, best_speed, tokens = 0, MARGIN, 1.0
         for length, (survival, _) in enumerate(ranked, 1):
             tokens += survival / self._sequences
             if length in self._costs and (speed := tokens / self._costs[length]) > best_speed:

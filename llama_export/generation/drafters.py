@@ -18,7 +18,7 @@ class Drafter(Protocol):
         """The first `length` of those tokens."""
 
 
-class _Rate:
+class Rate:
     """A share of successes, in which recent trials weigh most."""
 
     def __init__(self, prior: float) -> None:
@@ -50,13 +50,13 @@ class Lookup:
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
         self._text = ""  # a character for each token, which makes the search a string search
-        self._rates = {length: _Rate(prior) for length, prior in _PRIORS.items()}
+        self._rates = {length: Rate(prior) for length, prior in _PRIORS.items()}
         self._source = 0  # the position of the token guessed to come next
         self._matched = 0  # how many tokens before it equal the end of the sequence
         self._prompt_length = len(tokens)
         self._copying = 0.75  # the share of the latest tokens that were guessed
         self._copied_to = 0  # where the last long match ended
-        self._breaks: dict[int, _Rate] = {}  # for each token after which a long match has failed
+        self._breaks: dict[int, Rate] = {}  # for each token after which a long match has failed
 
     def odds(self) -> Iterator[float]:
         new = self._tokens[len(self._text) :]
@@ -76,7 +76,7 @@ class Lookup:
     def _guesses(self) -> Iterator[int]:
         return cycle(map(self._tokens.__getitem__, range(self._source, len(self._tokens))))
 
-    def _rate(self, matched: int, previous: int) -> _Rate:
+    def _rate(self, matched: int, previous: int) -> Rate:
         if matched >= _LONG and previous in self._breaks:
             return self._breaks[previous]
         if self._copying > 0.5 and self._source < self._prompt_length:
@@ -91,7 +91,7 @@ class Lookup:
                 if self._matched >= _LONG:
                     self._copied_to = self._source
                     if not right:
-                        self._breaks.setdefault(previous, _Rate(_BREAK))
+                        self._breaks.setdefault(previous, Rate(_BREAK))
                 self._rate(self._matched, previous).record(right)
             self._copying += (right - self._copying) / 4
             self._source += 1
@@ -120,7 +120,7 @@ class ModelDrafter:
         self._model = model
         self._slot = slot % model.limits.max_batch
         self._last_id = min(vocab_size, model.limits.vocab_size) - 1  # the two may pad their vocabularies differently
-        self._rate = _Rate(self._PRIOR)
+        self._rate = Rate(self._PRIOR)
         self._guesses: list[int] = []
         self._start = 0
 

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from llama_export.artifact.manifest import Manifest
 from llama_export.backends.protocol import Backend, Floats
 from llama_export.generation.batch_progress import counted
+from llama_export.generation.draft_head import DraftHead
 from llama_export.generation.keywords import GenerationOptions
 from llama_export.generation.loop import Loop
 from llama_export.generation.options import Options
@@ -55,7 +56,7 @@ class LLM:
         backend: Backend,
         manifest: Manifest,
         tokenizer: Tokenizer | None = None,
-        draft: Backend | None = None,
+        draft: Backend | DraftHead | None = None,
         chat_template: str | None = None,
     ) -> None:
         if chat_template is not None:

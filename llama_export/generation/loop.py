@@ -4,12 +4,14 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from time import perf_counter
+from typing import cast
 
 import numpy as np
 
 from llama_export.backends.protocol import Backend, Segment, Step
+from llama_export.generation.draft_head import DraftHead, HeadDrafter
 from llama_export.generation.draft_length import Pacer
-from llama_export.generation.drafters import Lookup, ModelDrafter
+from llama_export.generation.drafters import Drafter, Lookup, ModelDrafter
 from llama_export.generation.request import Request
 from llama_export.generation.results import Update
 from llama_export.generation.slots import Slots, common_length
@@ -25,9 +27,11 @@ _WORTH_WAITING = 16  # tokens: a prompt that shares more with one being read wai
 class Loop:
     """Any thread may submit, and any may step. The loop has no thread of its own."""
 
-    def __init__(self, backend: Backend, draft: Backend | None = None) -> None:
+    def __init__(self, backend: Backend, draft: Backend | DraftHead | None = None) -> None:
+        """`draft` is a smaller model or the artifact's draft head. Without either, prompt lookup drafts."""
         self.slots = Slots(backend)
         self.broken = False  # True from when the runtime fails a trial step, until a request advances again
+        self.head, draft = (draft, None) if isinstance(draft, DraftHead) else (None, draft)
         self._draft = Slots(draft) if draft else None
         self._pacers: dict[int, Pacer] = {}  # by the number of sequences that generate
         self._drafts_share = backend.limits.mixed and not (draft and draft.limits.max_batch < backend.limits.max_batch)
@@ -67,8 +71,8 @@ class Loop:
 
     def warm_up(self) -> None:
         """Do now what would slow the first requests. Call it before any, from the thread that will step."""
-        for slots in filter(None, (self.slots, self._draft)):
-            slots.warm_up()
+        for backend in self._backends():
+            backend.warm_up()
 
     def run_forever(self) -> None:
         """Step whenever there is work, until `close`: the body of a server's worker thread."""
@@ -112,9 +116,11 @@ class Loop:
                 request.finish("cancelled")
             self._running.clear()
             self._waiting = Waiting()
-            self.slots.close()
-            if self._draft:
-                self._draft.close()
+            for backend in self._backends():
+                backend.close()
+
+    def _backends(self) -> list[Backend]:
+        return [backend for backend in (self.slots, self._draft, self.head.backend if self.head else None) if backend]
 
     def _retire(self) -> None:
         while self._cancelled:
@@ -136,8 +142,13 @@ class Loop:
             pass
         generating = {slot: request for slot, request in self._running.items() if not _reading(request)}
         prompts = self._prompt_segments(SHARED_CHUNK if generating else self._lone_chunk())
+        # Where a draft needs a pass of its own, only a lone request speculates.
+        may_draft = len(generating) == 1 or self._drafts_share
+        drafters = {slot: request.drafter for slot, request in generating.items() if request.drafter and may_draft}
+        if self.head and drafters:  # it keeps its own account of the time that it takes
+            self.head.guess(cast(dict[int, HeadDrafter], drafters), len(generating), self._pacer(len(generating)))
         started = perf_counter()
-        drafts = self._drafts(generating)
+        drafts = self._drafts(generating, drafters) if drafters else {}
         segments = [
             Segment(slot, request.cached, [request.tokens[-1], *(draft := drafts.get(slot, ()))], len(draft) + 1)
             for slot, request in sorted(generating.items())
@@ -225,7 +236,11 @@ class Loop:
             request.reused = request.cached
         if request.options.speculate:
             tokens, size = request.tokens, self.slots.limits.vocab_size
-            request.drafter = ModelDrafter(tokens, self._draft, slot, size) if self._draft else Lookup(tokens)
+            if self.head:
+                request.drafter = drafter = HeadDrafter(tokens)
+                request.read_states = drafter.read_states
+            else:
+                request.drafter = ModelDrafter(tokens, self._draft, slot, size) if self._draft else Lookup(tokens)
             for pacer in self._pacers.values():
                 pacer.restart()
         return slot
@@ -243,11 +258,7 @@ class Loop:
             self._pacers[sequences] = Pacer(0.35 if self._draft else 0.13, sequences)
         return self._pacers[sequences]
 
-    def _drafts(self, generating: dict[int, Request]) -> dict[int, list[int]]:
-        """By slot, for each request that may speculate. Where a draft needs a pass of its own, that is a lone one."""
-        drafters = {slot: request.drafter for slot, request in generating.items() if request.drafter}
-        if not drafters or (len(generating) > 1 and not self._drafts_share):
-            return {}
+    def _drafts(self, generating: dict[int, Request], drafters: dict[int, Drafter]) -> dict[int, list[int]]:
         chunk = self.slots.limits.max_chunk
         offers = [(drafter.odds(), min(generating[slot].room, chunk) - 1) for slot, drafter in drafters.items()]
         lengths = zip(drafters.items(), self._pacer(len(generating)).choose(offers), strict=True)
@@ -256,10 +267,11 @@ class Loop:
     def _forward(self, segments: list[Segment]) -> None:
         requests = [self._running[segment.slot] for segment in segments]
         try:
-            choices, logits, _ = self.slots.step(Step(segments, any(request.needs_logits for request in requests)))
+            wanted = any(request.needs_logits for request in requests), any(request.read_states for request in requests)
+            choices, logits, hidden = self.slots.step(Step(segments, *wanted))
             chosen, size = choices.tolist(), self.slots.limits.vocab_size
             if logits is None and not all(0 < token < size for token in chosen):
-                logits = self.slots.step(Step(segments)).logits  # that is what an argmax makes of NaN, so look
+                _, logits, hidden = self.slots.step(Step(segments, hidden=wanted[1]))  # an argmax makes that of NaN
         except Exception as error:
             if len(segments) == 1:
                 return self._fail(segments[0].slot, error, min(len(segments[0].tokens), 2))
@@ -270,7 +282,8 @@ class Loop:
         for request, segment in zip(requests, segments, strict=True):
             rows = slice(end, end := end + segment.rows)
             try:
-                request.advance(list(segment.tokens), chosen[rows], None if logits is None else logits[rows])
+                own = (None if result is None else result[rows] for result in (logits, hidden))
+                request.advance(list(segment.tokens), chosen[rows], *own)
                 self.broken = False
             except Exception as error:
                 self.slots.held[segment.slot].clear()

@@ -62,6 +62,9 @@ class Request:
         self.drafter: Drafter | None = None
         # If set, this is given the logits after every prompt token: the first row's position, and the rows.
         self.read_prompt_logits: Callable[[int, Floats], None] | None = None
+        # If set, this is given the hidden states that new tokens were chosen from, and any logits of theirs.
+        self.read_states: Callable[[Floats, Floats | None], None] | None = None
+        self.always_needs_logits = False
         if options.prompt_logprobs is not None:
             self.read_prompt_logits = self._score_prompt
 
@@ -93,13 +96,15 @@ class Request:
     @property
     def needs_logits(self) -> bool:
         """Whether the backend's greedy choice is not enough. The first token's logits are always checked."""
+        if self.always_needs_logits:
+            return True
         return self._chooser.needs_logits or self.cached < self.prompt_tokens or bool(self._transcript.constraint)
 
     def start(self, deliver: Callable[[Update], None]) -> None:
         self._deliver = deliver
         self._started = perf_counter()
 
-    def advance(self, row: list[int], choices: list[int], logits: Floats | None) -> None:
+    def advance(self, row: list[int], choices: list[int], logits: Floats | None, hidden: Floats | None = None) -> None:
         """Take a step's outcome: `row` went into the cache, and the rest is for its last tokens.
 
         Each token is chosen as it would be without a draft. A drafted token that equals it only proves that the next
@@ -124,6 +129,9 @@ class Request:
                 break
             self._accepted += 1
         self.cached = len(self.tokens) - 1
+        if self.read_states and hidden is not None:
+            used = slice(first, first + len(self.tokens) - known)
+            self.read_states(hidden[used], None if logits is None else logits[used])
         if reason:
             self.finish(reason)
         else:
@@ -179,7 +187,7 @@ class Request:
         update = self._transcript.update(result, error)
         if result or error:
             self.done = True
-            self.drafter = None  # its owner may keep the request for long
+            self.drafter = self.read_states = None  # its owner may keep the request for long
             self._chooser.release()
             self._transcript.release()
         try:

@@ -22,7 +22,7 @@ from llama_ops.builder import Builder
 from llama_ops.definitions import OPSET
 from llama_ops.traced import TRANSLATIONS, TracedOps
 from llama_torch.config import EMBED, Config
-from llama_torch.decoder import Block, Embedding, Head, Step, stored_name
+from llama_torch.decoder import Block, Head, Step, embedding_of, stored_name
 
 ROPE_TABLES = ("rope.cos", "rope.sin")
 
@@ -45,13 +45,15 @@ def trace(config: Config, dtype: torch.dtype, capacity: int) -> ir.Model:
         return replay(op, graph, values)
 
     inputs = [ir.val(name, ir.DataType.INT64, shape) for name, shape in contract.STEP_INPUTS.items()]
-    token_ids, positions, key_positions, logit_rows = inputs
+    if config.state_size:
+        inputs.append(ir.val(contract.STATES, ir.DataType.FLOAT, ["batch", "tokens", config.state_size]))
+    token_ids, positions, key_positions, logit_rows, *states = inputs
     step = [positions, key_positions, *weights.values()]
     cache_shape: list[int | str] = ["batch", *contract.cache_shape(config, 1, capacity)[1:]]
     cache = [ir.val(name, element, cache_shape) for name, _ in contract.cache_names(config)]
     updated: list[ir.Value] = []
 
-    (x,) = call("embedding", embedding, token_ids)
+    (x,) = call("embedding", embedding, token_ids, *states)
     for layer in range(config.layers):
         x, *pair = call(f"layers.{layer}", blocks[_kind(config, layer)], x, *step, *cache[2 * layer : 2 * layer + 2])
         updated += pair
@@ -111,8 +113,9 @@ def _trace_parts(config: Config, dtype: torch.dtype, capacity: int) -> tuple[ir.
     kinds = sorted({_kind(config, layer) for layer in range(config.layers)})
     first, both = {0: Dim.DYNAMIC}, {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
     block_shapes = (both, Step._make([both, first, None, None]), first, first)
+    states = [floats(2, 3, config.state_size).float()] if config.state_size else []
     parts, arguments, shapes, output_counts = zip(
-        (Embedding(ops, config), (ints(2, 3),), (both,), 1),
+        (embedding_of(ops, config), (ints(2, 3), *states), (both,) * (1 + len(states)), 1),
         *((Block(ops, config, *kind), block_arguments(), block_shapes, 3) for kind in kinds),
         (Head(ops, config), (floats(2, 3, config.hidden_size), ints(4)), (both, first), 1),
         strict=True,

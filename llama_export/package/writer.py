@@ -66,6 +66,8 @@ def package(artifact: str | os.PathLike[str], output: str | os.PathLike[str], ru
             )
         (staging / "README.md").write_text(model_card(manifest, runtimes, replay), "utf-8")
     log.info(f"It is {replay.divergence:.2g} nats from the eager model, and up to {replay.tolerance:.2g} passes")
+    if manifest.draft_head:
+        log.info("The package has no draft head, which those runtimes could not use")
     for sentence in ignored_defaults(runtimes, manifest):
         log.warning(sentence)
     return folder

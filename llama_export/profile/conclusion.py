@@ -54,6 +54,8 @@ def _findings(name: str, profile: Profile) -> Iterator[str]:
     )
     if (largest := max(profile.points, key=lambda point: point.batch)).batch > first.batch:
         yield f"For {largest.batch} requests together it {_verb(largest)} {_speed(largest):,.0f} tokens a second."
+    if trial := profile.draft_head:
+        yield f"With its draft head, on {trial.prompts} open-ended prompts, {trial}."
     if (share := first.bandwidth_share or 0) >= _MOST_OF_THE_BANDWIDTH:
         cure = "a smaller model" if profile.precision == "int4" else "fewer bits a weight (--quantize)"
         yield f"It uses {share:.0%} of the memory's bandwidth, so a much faster answer takes {cure}."

@@ -6,6 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from llama_export.draft.trial import Trial
+
 SCHEMA = "llama-export/profile/1"
 
 
@@ -63,6 +65,7 @@ class Profile:
     points: list[Point]
     ops_prompt_tokens: int | None = None
     ops: list[OpTime] = field(default_factory=list)
+    draft_head: Trial | None = None
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ from llama_export.artifact.manifest import Manifest, read_manifest
 from llama_export.backends.host import default_threads
 from llama_export.backends.protocol import Limits
 from llama_export.backends.selection import rank_processes
+from llama_export.draft.prompts import open_ended
+from llama_export.draft.trial import run_trial
 from llama_export.generation.tasks import require_task
 from llama_export.loading import load
 from llama_export.profile import machine
@@ -31,6 +33,7 @@ from llama_torch.errors import Error
 
 PROMPT_TOKENS = (32, 256, 1024)
 NEW_TOKENS = 64
+_DRAFT_PROMPTS, _DRAFT_SECONDS = 8, 20
 
 
 def profile(
@@ -137,6 +140,7 @@ def _measure(
             for shape in track(sweep, f"Timing {folder}", len(sweep)):
                 points.append(time_point(llm, *shape, runs))
                 processor.note_memory()
+            trial = run_trial(llm, open_ended(llm, _DRAFT_PROMPTS), _DRAFT_SECONDS) if llm.loop.head else None
             in_ranks = machine.rank_host_bytes() if rank_processes(manifest, backend) else 0
     return Profile(
         artifact=str(folder),
@@ -154,6 +158,7 @@ def _measure(
         peak_device_bytes=processor.peak_bytes,
         bandwidth_bytes_per_second=0,  # measured last, since its buffer would add to the peak
         points=points,
+        draft_head=trial,
     )
 
 

@@ -113,6 +113,15 @@ class Layer:
     passed: bool
 
 
+@dataclass(frozen=True)
+class DraftCheck:
+    answers: int
+    same: int
+    drafted_tokens: int
+    accepted_tokens: int
+    passed: bool
+
+
 @dataclass(kw_only=True)
 class Report:
     schema: str = SCHEMA
@@ -136,3 +145,4 @@ class Report:
     perplexity: dict[str, float] = field(default_factory=dict)
     layers: list[Layer] = field(default_factory=list)
     fault: Fault | None = None
+    draft_head: DraftCheck | None = None

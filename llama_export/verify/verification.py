@@ -21,6 +21,7 @@ from llama_export.verify import diagnosis, perplexity, pooled, reference, text_c
 from llama_export.verify.answers import side_by_side
 from llama_export.verify.baselines import Baselines, changed_sources, open_baselines, source_of
 from llama_export.verify.comparison import Expected, compare, with_self_check, worst_sequence
+from llama_export.verify.draft_head import check_draft_head
 from llama_export.verify.files import damaged_files
 from llama_export.verify.polygraphy_files import check_tensor_folder, save_tensors
 from llama_export.verify.results import Answer, Comparison, Report
@@ -121,6 +122,8 @@ def verify(
     report.passed = not report.weights.faults and all(comparison.passed for comparison in report.comparisons)
     report.passed &= all(check.passed for check in report.outputs)
     judge.diagnose(report, suspect, layers, tensors, threads)
+    if manifest.draft_head and report.passed and not report.failures:
+        check_draft_head(report, folder, manifest, work.prompts, Runtimes(skip_graph, backend, device, threads))
     report.passed &= not report.failures
     return report
 

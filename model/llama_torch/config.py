@@ -56,6 +56,8 @@ class Config:
     task: str = GENERATE
     labels: tuple[str, ...] = ()  # of a classifier
     ranks: int = 1  # above 1, this is one rank of a split model, and the heads and the MLP are its share
+    state_size: int = 0  # a draft head's: of the hidden state that it takes with each token
+    draft_vocab_size: int = 0  # a draft head's: how many of the tokens it has logits for
 
     @property
     def head_rows(self) -> int:
@@ -72,7 +74,11 @@ class Config:
     @property
     def output_size(self) -> int:
         """What the head gives for a token: a logit for each of the vocabulary or the labels, or else its state."""
-        return {GENERATE: self.vocab_size, CLASSIFY: len(self.labels), EMBED: self.hidden_size}[self.task]
+        return {
+            GENERATE: self.draft_vocab_size or self.vocab_size,
+            CLASSIFY: len(self.labels),
+            EMBED: self.hidden_size,
+        }[self.task]
 
     @property
     def rotary_dim(self) -> int:

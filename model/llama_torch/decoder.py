@@ -66,6 +66,22 @@ class Embedding(nn.Module):
         return _scaled(self.ops, self.ops.embedding(token_ids, self.weight), self.scale)  # [B, S, H]
 
 
+class StateEmbedding(Embedding):
+    """A draft head's: each token's row, plus a projection of the hidden state that the token was chosen from."""
+
+    def __init__(self, ops: Ops, config: Config) -> None:
+        super().__init__(ops, config)
+        self.states = Linear(ops, config.state_size, config.hidden_size)
+
+    def forward(self, token_ids: Tensor, states: Tensor) -> Tensor:  # type: ignore[override]
+        x = super().forward(token_ids)
+        return x + self.states(states.to(x.dtype))
+
+
+def embedding_of(ops: Ops, config: Config) -> Embedding:
+    return (StateEmbedding if config.state_size else Embedding)(ops, config)
+
+
 class Attention(nn.Module):
     """Causal grouped-query attention. Q, K and V are one matrix."""
 
@@ -145,7 +161,7 @@ class Decoder(nn.Module):
         super().__init__()
         ops = ops or Ops()
         self.config = config
-        self.embedding = Embedding(ops, config)
+        self.embedding = embedding_of(ops, config)
         self.layers = nn.ModuleList(
             Block(ops, config, config.window(index), config.rotates(index)) for index in range(config.layers)
         )
@@ -155,9 +171,9 @@ class Decoder(nn.Module):
         """`cache` holds each layer's K and then its V, [B, kv_heads, capacity, D], and is updated in place."""
         return self.head(self.states(token_ids, step, cache), logit_rows)
 
-    def states(self, token_ids: Tensor, step: Step, cache: Sequence[Tensor]) -> Tensor:
-        """What the last block hands to the head: [B, S, H]."""
-        x = self.embedding(token_ids)
+    def states(self, token_ids: Tensor, step: Step, cache: Sequence[Tensor], given: Tensor | None = None) -> Tensor:
+        """What the last block hands to the head: [B, S, H]. A draft head is `given` states, [B, S, state_size]."""
+        x = self.embedding(token_ids) if given is None else self.embedding(token_ids, given)
         for index, block in enumerate(self.layers):
             x, _, _ = block(x, step, cache[2 * index], cache[2 * index + 1])
         return x

@@ -130,7 +130,7 @@ class _Graph:
     def __init__(self, machine, folder, manifest):
         self.machine, self.manifest = machine, manifest
         self.pairs = contract.cache_names(manifest.config)
-        self.inputs = [*contract.STEP_INPUTS, *(before for before, _ in self.pairs)]
+        self.inputs = [*(port.name for port in contract.inputs(manifest.config)), *(before for before, _ in self.pairs)]
         self.outputs = [
             *(port.name for port in contract.outputs(manifest.config, manifest.hidden_output)),
             *(after for _, after in self.pairs),
@@ -141,7 +141,11 @@ class _Graph:
     def element(self, name):
         if name in (*contract.STEP_INPUTS, contract.NEXT_TOKENS):
             return np.int64
-        return np.float32 if name in (contract.LOGITS, contract.HIDDEN) else _ELEMENTS[self.manifest.dtype]
+        return (
+            np.float32
+            if name in (contract.LOGITS, contract.HIDDEN, contract.STATES)
+            else _ELEMENTS[self.manifest.dtype]
+        )
 
     def check(self, shapes, addresses):
         assert set(shapes) >= set(self.inputs), "an input has no shape"

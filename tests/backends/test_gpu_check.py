@@ -37,7 +37,7 @@ def added_jobs(monkeypatch, tmp_path):
 
 def test_the_twins_go_first_and_transformers_last():
     assert [" ".join(job) for job in gpu_jobs.plan(["triton"], ["small", "large"])] == [
-        *("twins", "contract triton", "kernels small", "kernels large", "attention", "calibration"),
+        *("twins", "contract triton", "kernels small", "kernels large", "attention", "calibration", "draft"),
         *("model triton small", "transformers small", "transformers large"),
     ]
     assert [" ".join(job) for job in gpu_jobs.plan(["tensorrt", "cuda"], ["small", "large"])[2:]] == [

@@ -40,9 +40,10 @@ class Hub(BaseHTTPRequestHandler):
             body = (folder / file[0]).read_bytes()
             return self.reply(200, body, ETag=hashlib.sha256(body).hexdigest(), **{"X-Repo-Commit": commit})
         files = [
-            {"type": "file", "path": path.name, "rfilename": path.name, "size": len(body := path.read_bytes())}
-            | {"oid": hashlib.sha1(body).hexdigest()}
-            for path in folder.iterdir()
+            {"type": "file", "path": (inner := path.relative_to(folder).as_posix()), "rfilename": inner}
+            | {"size": len(body := path.read_bytes()), "oid": hashlib.sha1(body).hexdigest()}
+            for path in folder.rglob("*")
+            if path.is_file()
         ]
         answer = files if action == "tree" else {"id": f"me/{name}", "sha": commit, "siblings": files}
         return self.reply(200, json.dumps(answer).encode())

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
 from llama_export.artifact import contract
 from llama_export.artifact.manifest import TRACED, WEIGHTS, Manifest, check_files
-from llama_export.backends.compiled.batch import WANTED, Batch, passes
+from llama_export.backends.compiled.batch import TOKENS, WANTED, Batch, passes
 from llama_export.backends.compiled.kv_cache import KvCache
 from llama_export.backends.compiled.lowering import cache_type, lower, pack_matrices
 from llama_export.backends.compiled.program import Program
@@ -42,8 +43,10 @@ class CompiledBackend:
         keys = contract.cache_names(config)[::2]
         caches = {name: self.cache.layer(layer) for layer, (name, _) in enumerate(keys)}
         program = Program(isa, self._batch)
+        given = {contract.STATES: program.new(TOKENS, config.state_size)} if config.state_size else {}
+        self._states = [value.array for value in given.values()]
         kept = _HIDDEN if config.task == EMBED else contract.LOGITS, _HIDDEN
-        self._results = [value.array for value in lower(graph, program, matrices, caches, kept)]
+        self._results = [value.array for value in lower(graph, program, matrices, {**caches, **given}, kept)]
         self._runner: Runner | None = Runner(isa, program.instructions, self._batch, threads)
         self._timings: list[list[OpTiming]] | None = None
 
@@ -54,12 +57,18 @@ class CompiledBackend:
             self._timings.append([])
         if len(parts) == 1:
             return self._pass(parts[0], step)
-        columns = zip(*(deepcopy(self._pass(part, step)) for part in parts), strict=True)
+        firsts = accumulate((sum(len(segment.tokens) for segment in part) for part in parts), initial=0)
+        outputs = (deepcopy(self._pass(part, step, first)) for part, first in zip(parts, firsts, strict=False))
+        columns = zip(*outputs, strict=True)
         return StepOutput._make(None if column[0] is None else np.concatenate(column) for column in columns)
 
-    def _pass(self, segments: list[Segment], wanted: Step) -> StepOutput:
+    def _pass(self, segments: list[Segment], wanted: Step, first: int = 0) -> StepOutput:
+        """`first` is how many of the step's tokens earlier passes took."""
         runner = self._idle_runner()
         self._batch.fill(segments, self._window)
+        if wanted.states is not None:
+            count = self._batch.counts[TOKENS]
+            self._states[0][:count] = wanted.states[first : first + count]
         if self._timings is None:
             runner.run()
         else:

@@ -1,6 +1,6 @@
 """A traced graph as a program. The graph says what the model is; this knows only single nodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from typing import Any
@@ -61,12 +61,12 @@ def lower(
     graph: TracedGraph,
     program: Program,
     matrices: dict[str, Panels],
-    caches: dict[str, np.ndarray],
+    inputs: Mapping[str, np.ndarray | Value],
     kept: Sequence[str],
 ) -> list[Value]:
-    """Append the graph to `program`, and return the values named in `kept`. `caches` go by the name of their K."""
+    """Append the graph to `program`, and return the values named in `kept`. A cache goes by the name of its K."""
     values: dict[str, Any] = {name: None for name in graph.tensors if name.endswith((".scales", ".zeros"))}  # packed
-    values |= {contract.LOGIT_ROWS: contract.LOGIT_ROWS, **caches, **matrices}
+    values |= {contract.LOGIT_ROWS: contract.LOGIT_ROWS, **inputs, **matrices}
     nodes = _on_activations(graph, values, kept)
     owners: dict[str, str] = {}  # for each view, the value whose memory it shares
     for node in nodes:

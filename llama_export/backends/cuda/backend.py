@@ -78,12 +78,19 @@ class GpuBackend(RectangularBackend):
         self.device.activate()
 
     def call(
-        self, tokens: Ints, lengths: Ints, first_slot: int = 0, keep: int = 1, logits: bool = True, hidden: bool = False
+        self,
+        tokens: Ints,
+        lengths: Ints,
+        first_slot: int = 0,
+        keep: int = 1,
+        logits: bool = True,
+        hidden: bool = False,
+        states: Floats | None = None,
     ) -> StepOutput:
         (batch, count), buffers = tokens.shape, self._buffers
         shape = CallShape(batch, count, self._keys(count, int(lengths.max()) + count), keep, first_slot)
         self._activate()
-        self._binder.write_inputs(Call(shape, tokens, lengths))
+        self._binder.write_inputs(Call(shape, tokens, lengths, states))
         output = self._binder.results(shape, logits, hidden)
         try:
             buffers.upload()

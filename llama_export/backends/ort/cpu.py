@@ -91,14 +91,21 @@ class CpuBackend(RectangularBackend):
         return timing_runs(self._options, self._open_session, self._close_session)
 
     def call(
-        self, tokens: Ints, lengths: Ints, first_slot: int = 0, keep: int = 1, logits: bool = True, hidden: bool = False
+        self,
+        tokens: Ints,
+        lengths: Ints,
+        first_slot: int = 0,
+        keep: int = 1,
+        logits: bool = True,
+        hidden: bool = False,
+        states: Floats | None = None,
     ) -> StepOutput:
         batch, count = tokens.shape
         shape = CallShape(batch, count, int(lengths.max()) + count, keep, first_slot)
         session = self.session or self._open_session()
         if (first_slot, batch) not in self._bindings:
             self._bindings[first_slot, batch] = bind(session.io_binding(), self._binder.cache_tensors(shape))
-        self._binder.write_inputs(Call(shape, tokens, lengths))
+        self._binder.write_inputs(Call(shape, tokens, lengths, states))
         output = self._binder.results(shape, logits=True, hidden=hidden)  # they cost no copy here
         session.run_with_iobinding(bind(self._bindings[first_slot, batch], self._binder.port_tensors(shape)))
         return output

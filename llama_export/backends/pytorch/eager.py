@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
 import torch
 
 from llama_export.artifact.contract import cache_shape
@@ -32,21 +33,31 @@ class TorchBackend(RectangularBackend):
         self.cache = like.new_zeros(2 * decoder.config.layers, *shape)
 
     def call(
-        self, tokens: Ints, lengths: Ints, first_slot: int = 0, keep: int = 1, logits: bool = True, hidden: bool = False
+        self,
+        tokens: Ints,
+        lengths: Ints,
+        first_slot: int = 0,
+        keep: int = 1,
+        logits: bool = True,
+        hidden: bool = False,
+        states: Floats | None = None,
     ) -> StepOutput:
         batch, count = tokens.shape
         span = int(lengths.max()) + count
         device = self.cache.device
         rows = torch.arange(span, device=device)
+        if states is None and self.limits.state_size:
+            states = np.zeros((batch, count, self.limits.state_size), np.float32)
         step = Step(torch.tensor(lengths, device=device).unsqueeze(1) + rows[:count], rows, *self._tables)
         slots = self.cache[:, first_slot : first_slot + batch]
-        states = self._decoder.states(torch.tensor(tokens, device=device), step, slots)
+        given = None if states is None else torch.tensor(states, device=device)
+        last = self._decoder.states(torch.tensor(tokens, device=device), step, slots, given)
         kept = rows[count - keep : count]
-        scores = self._decoder.head(states, kept)
+        scores = self._decoder.head(last, kept)
         return StepOutput(
             scores.argmax(-1).cpu().numpy(),
             scores.cpu().numpy() if logits else None,
-            self._hidden(states, kept) if hidden else None,
+            self._hidden(last, kept) if hidden else None,
         )
 
     def _hidden(self, states: torch.Tensor, rows: torch.Tensor) -> Floats:

@@ -12,7 +12,7 @@ import triton
 from torch import Tensor
 
 from llama_export.backends.cuda.graph_cache import GraphCache
-from llama_export.backends.protocol import Ints, Limits, StepOutput
+from llama_export.backends.protocol import Floats, Ints, Limits, StepOutput
 from llama_export.backends.pytorch.eager import ReadStored, TorchBackend, load_decoder
 from llama_export.progress import log
 from llama_ops.kernels.ops import FEW_ROWS, KernelOps
@@ -104,26 +104,36 @@ class KernelBackend(TorchBackend):
         most = max(FEW_ROWS, limits.max_batch)
         self._rows = torch.arange(max(limits.max_context, FEW_ROWS), device=device)
         self._inputs = torch.zeros(2, most, dtype=torch.int64, device=device)  # token ids and positions
+        self._states = torch.zeros(most, config.state_size, device=device)  # a draft head's
         self._host_inputs = torch.zeros(2, most, dtype=torch.int64, pin_memory=on_gpu)
         self._host_choices = torch.zeros(most, dtype=torch.int64, pin_memory=on_gpu)
         self._host_logits = torch.zeros(most, config.output_size, pin_memory=on_gpu)
 
     def call(
-        self, tokens: Ints, lengths: Ints, first_slot: int = 0, keep: int = 1, logits: bool = True, hidden: bool = False
+        self,
+        tokens: Ints,
+        lengths: Ints,
+        first_slot: int = 0,
+        keep: int = 1,
+        logits: bool = True,
+        hidden: bool = False,
+        states: Floats | None = None,
     ) -> StepOutput:
         batch, count = tokens.shape
         with torch.cuda.device_of(self.cache):
             if count > FEW_ROWS:
-                return super().call(tokens, lengths, first_slot, keep, logits, hidden)
+                return super().call(tokens, lengths, first_slot, keep, logits, hidden, states)
             staged = self._host_inputs.numpy()[:, : tokens.size]
             staged[0], staged[1] = tokens.ravel(), (lengths[:, None] + np.arange(count)).ravel()
             self._inputs.copy_(self._host_inputs, non_blocking=True)
-            scores, choices, states = self._runs(batch, count, first_slot, keep)()
+            if states is not None:
+                self._states[: tokens.size].copy_(torch.from_numpy(states).flatten(0, 1), non_blocking=True)
+            scores, choices, last = self._runs(batch, count, first_slot, keep)()
             rows = batch * keep
             if logits:
                 self._host_logits[:rows].copy_(scores, non_blocking=True)
             self._host_choices[:rows].copy_(choices)  # waits for all before it
-            normed = self._hidden(states, self._rows[count - keep : count]) if hidden else None
+            normed = self._hidden(last, self._rows[count - keep : count]) if hidden else None
         return StepOutput(
             self._host_choices.numpy()[:rows].reshape(batch, keep),
             self._host_logits.numpy()[:rows].reshape(batch, keep, -1) if logits else None,
@@ -165,11 +175,12 @@ class KernelBackend(TorchBackend):
         token_ids, positions = self._inputs[:, : batch * count].view(2, batch, count)
         step = Step(positions, self._rows, *self._tables)
         slots = self.cache[:, first_slot : first_slot + batch].unbind()
+        given = self._states[: batch * count].unflatten(0, (batch, count)) if self.limits.state_size else None
         # `run` must not hold `self`, so that a model that is dropped gives its GPU memory back at once.
         decoder, rows = self._decoder, self._rows[count - keep : count]
 
         def run() -> tuple[Tensor, Tensor, Tensor]:
-            states = decoder.states(token_ids, step, slots)
+            states = decoder.states(token_ids, step, slots, given)
             scores = decoder.head(states, rows).flatten(0, 1)
             return scores, scores.argmax(-1), states
 

@@ -68,7 +68,7 @@ def deserialize(runtime: Any, folder: Path, manifest: Manifest, gpu: Gpu) -> Any
             cure = "Free some GPU memory, or export with --quantize."
         raise Error(f"TensorRT cannot load {folder / ENGINE} on the {gpu.name}: {complaint}. {cure}")
 
-    ports = *contract.INPUTS, *contract.outputs(manifest.config, manifest.hidden_output)
+    ports = *contract.inputs(manifest.config), *contract.outputs(manifest.config, manifest.hidden_output)
     expected = {port.name for port in ports}.union(*contract.cache_names(manifest.config))
     if {engine.get_tensor_name(index) for index in range(engine.num_io_tensors)} != expected:
         raise Error(f"{folder / ENGINE} is another model's engine: its inputs and outputs differ. {_rebuild(folder)}")

@@ -28,7 +28,7 @@ def profile_shapes(manifest: Manifest, form: EngineForm) -> list[tuple[Shapes, S
     def shapes(batch: int, tokens: int, keys: int, rows: int = 1) -> Shapes:
         call = CallShape(batch, tokens, keys, rows)
         cache = {name: contract.cache_shape(config, batch, context) for name, _ in contract.cache_names(config)}
-        return {port.name: port.shape(call, config) for port in contract.INPUTS} | cache
+        return {port.name: port.shape(call, config) for port in contract.inputs(config)} | cache
 
     profiles = [
         (shapes(1, 1, 1), shapes(1, chunk, typical), shapes(1, chunk, context, chunk)),
