@@ -7,9 +7,11 @@ import numpy as np
 from llama_export.artifact.manifest import Manifest
 from llama_export.backends.protocol import Floats, Limits
 from llama_export.divergence import log_softmax
+from llama_export.generation.errors import PromptTooLong
 from llama_export.generation.pooled_prompts import PooledPrompts
 from llama_export.generation.pooled_request import PooledRequest
-from llama_export.generation.text import Codec, Prompt
+from llama_export.generation.text import Codec, Prompt, is_chat
+from llama_torch.config import EMBED
 from llama_torch.errors import Error
 
 
@@ -17,7 +19,7 @@ class Pooler:
     def __init__(self, manifest: Manifest, codec: Codec, limits: Limits) -> None:
         assert manifest.text.pooling
         self._pooling, self._codec, self._limits = manifest.text.pooling, codec, limits
-        self._prompts = PooledPrompts(codec, self._pooling, limits.max_context)
+        self._prompts = PooledPrompts(codec, self._pooling, limits.max_context, manifest.config.task == EMBED)
         self._labels = manifest.config.labels
         self._whole = manifest.config.output_size * len(self._pooling.modes)
         self.width = min(self._whole, self._pooling.dimensions or self._whole)
@@ -35,7 +37,13 @@ class Pooler:
             raise Error(f"dimensions must be a whole number from 1 to {self._whole:,}, not {dimensions!r:.40}.")
 
         def request(given: Prompt) -> PooledRequest:
-            tokens = self._prompts.encode(given, instruction, limit)
+            if instruction and (prompt_name or prompt) and not (isinstance(given, str) or is_chat(given)):
+                raise Error("Token ids are read as they are, so no prompt can go in front of them. Give text.")
+            try:
+                tokens = self._prompts.encode(given, instruction, limit)
+            except PromptTooLong as cause:
+                cure = " To have it cut, set truncate_prompt_tokens to -1." if isinstance(given, str) else ""
+                raise PromptTooLong(f"{cause}{cure}") from None
             return PooledRequest(tokens, self._pooling, dimensions, self._codec, self._limits)
 
         return request

@@ -25,20 +25,31 @@ def tokenize(tokenizer: Tokenizer, text: str, add_special_tokens: bool, context:
         size *= 2
 
 
-def tokenize_cut(tokenizer: Tokenizer, text: str, context: int, limit: int | None, side: str) -> list[int]:
+def tokenize_cut(tokenizer: Tokenizer, text: str, context: int, limit: int | None, side: str) -> Encoding:
     """With a `limit`, tokens past it are dropped from that `side`, but never those that the tokenizer adds."""
     if limit is None:
-        return tokenize(tokenizer, text, True, context).ids
+        return tokenize(tokenizer, text, True, context)
+    _, encoding = enough_of(tokenizer, text, limit, side)
+    encoding.truncate(max(limit - tokenizer.num_special_tokens_to_add(False), 0), direction=side)
+    return tokenizer.post_process(encoding)
+
+
+def enough_of(tokenizer: Tokenizer, text: str, limit: int, side: str) -> tuple[str, Encoding]:
+    """The text and its own tokens; of a long one, a part that gives the same `limit` tokens when `side` is cut."""
     check_unicode(text)
     size = (limit + _CUT_TOKENS) * _CHARACTERS_PER_TOKEN
     while True:
-        [encoding] = tokenizer.encode_batch(
-            [text[:size] if side == "right" else text[-size:]], add_special_tokens=False
-        )
+        part = text[:size] if side == "right" else text[-size:]
+        [encoding] = tokenizer.encode_batch([part], add_special_tokens=False)
         if size >= len(text) or len(encoding) > limit + _CUT_TOKENS:
-            encoding.truncate(max(limit - tokenizer.num_special_tokens_to_add(False), 0), direction=side)
-            return tokenizer.post_process(encoding).ids
+            return part, encoding
         size *= 2
+
+
+def with_one_bos(encoding: Encoding) -> list[int]:
+    """The mask marks what the tokenizer added: leave out its BOS if the text brought one."""
+    ids = encoding.ids
+    return ids[1:] if len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0] else ids
 
 
 def too_long(size: str, context: int) -> PromptTooLong:

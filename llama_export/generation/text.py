@@ -1,6 +1,7 @@
 """Prompts to tokens, and tokens back to text."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from numbers import Integral
@@ -13,7 +14,7 @@ from llama_export.artifact.text import Text
 from llama_export.backends.protocol import Ints, Limits
 from llama_export.generation.added_tokens import marker_tokens
 from llama_export.generation.options import Options
-from llama_export.generation.prompt_limits import tokenize, too_long
+from llama_export.generation.prompt_limits import tokenize, too_long, with_one_bos
 from llama_export.generation.reply import ReplyPlan
 from llama_export.generation.text_stream import TextStream
 from llama_export.generation.tools import Calls
@@ -47,6 +48,9 @@ class Codec:
         self._limits = limits
         self._hidden_size = hidden_size
 
+    def with_context(self, context: int) -> "Codec":
+        return Codec(self.tokenizer, self._setup, replace(self._limits, max_context=context), self._hidden_size)
+
     def encode(self, prompt: Prompt, options: Options | None = None) -> list[int]:
         """The tokens of a prompt that the model can take."""
         context, options = self._limits.max_context, options or _DEFAULTS
@@ -58,10 +62,7 @@ class Codec:
         if isinstance(prompt, list | tuple | range) and len(prompt) > context:
             raise too_long(f"{len(prompt):,} {'messages' if is_chat(prompt) else 'tokens'}", context)
         if isinstance(prompt, str):
-            encoding = tokenize(self.require_tokenizer(), prompt, True, context)
-            ids = encoding.ids
-            # The mask marks what the tokenizer added: leave out its BOS if the text brought one.
-            ids = ids[1:] if len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0] else ids
+            ids = with_one_bos(tokenize(self.require_tokenizer(), prompt, True, context))
         elif is_chat(prompt):
             ids = self._chat.encode(list(prompt), options)
         elif isinstance(prompt, list | tuple | range) and all(

@@ -87,8 +87,8 @@ class Pooled:
                 async with aclosing(worker.run([*call.requests], stream=False)) as progress:
                     async for _ in progress:
                         pass
-                response = await asyncio.to_thread(lambda: _json(call.reply(worker.settings.name)))
-                await response(scope, receive, send)
+                reply = await asyncio.to_thread(call.reply, worker.settings.name)
+                await Response(reply, media_type="application/json")(scope, receive, send)
             finally:
                 watching.cancel()
 

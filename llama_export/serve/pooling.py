@@ -12,6 +12,7 @@ from llama_export.generation.pooled_request import PooledRequest
 from llama_export.generation.tasks import require_task
 from llama_export.serve.fields import Fields
 from llama_export.serve.messages import read_messages
+from llama_export.serve.refusals import to_json
 from llama_export.serve.settings import MAX_INPUTS
 from llama_torch.config import CLASSIFY, EMBED
 from llama_torch.errors import Error
@@ -21,16 +22,18 @@ class PooledCall(NamedTuple):
     requests: list[PooledRequest]
     item: Callable[[Floats], dict[str, Any]]  # what the reply says of one vector
 
-    def reply(self, model: str) -> dict[str, Any]:
+    def reply(self, model: str) -> str:
+        """As JSON, written a vector at a time: all at once would hold the GIL, and so every other call, for seconds."""
+        data = (to_json({"index": index, **self.item(request.vector)}) for index, request in enumerate(self.requests))
         tokens = sum(request.prompt_tokens for request in self.requests)
-        return {
+        fields = {
             "id": f"pool-{uuid.uuid4().hex}",
             "object": "list",
             "created": int(time.time()),
             "model": model,
-            "data": [{"index": index, **self.item(request.vector)} for index, request in enumerate(self.requests)],
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
+        return f'{to_json(fields).removesuffix("}")},"data":[{",".join(data)}]}}'
 
 
 def read_embeddings(llm: LLM, fields: Fields, check_wanted: Callable[[], None]) -> PooledCall:

@@ -1,13 +1,11 @@
 """/tokenize, /detokenize and /tokenizer_info, in vLLM's shapes: OpenAI has no such routes."""
 
-from dataclasses import replace
 from typing import Any
 
 from llama_export.generation.errors import PromptTooLong
 from llama_export.generation.llm import LLM
 from llama_export.generation.options import Options
 from llama_export.generation.prompt_limits import tokenize
-from llama_export.generation.text import Codec
 from llama_export.serve.fields import Fields
 from llama_export.serve.messages import read_messages
 from llama_export.serve.parameters import read_chat_options
@@ -21,8 +19,7 @@ class Tokenizing:
     def __init__(self, llm: LLM) -> None:
         self._llm, manifest, limits = llm, llm.manifest, llm.backend.limits
         self._most = limits.max_context + MAX_EXTRA_TOKENS
-        roomy = replace(limits, max_context=self._most)
-        self._codec = Codec(llm.codec.tokenizer, manifest.text, roomy, manifest.config.hidden_size)
+        self._codec = llm.codec.with_context(self._most)
         self.info = {"eos_token": None, **manifest.text.special_tokens, "chat_template": manifest.text.chat_template}
 
     def tokenize(self, fields: Fields) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from llama_torch.checkpoint.prequantized.configs import read_scheme
 from llama_torch.checkpoint.prequantized.scheme import Scheme
 from llama_torch.checkpoint.scaling import extend
 from llama_torch.checkpoint.stored import StoredTensors
-from llama_torch.checkpoint.task import read_pooling, settle_task, with_task
+from llama_torch.checkpoint.task import classifier_pooling, embedding_pooling, settle_task, with_task
 from llama_torch.checkpoint.text import read_text_setup
 from llama_torch.config import Config
 from llama_torch.decoder import Read
@@ -53,9 +53,7 @@ def open_checkpoint(
     with _file_errors():
         folder, adapter = _locate(model, revision, lora)
         config = with_task(extend(_read_config(folder), rope_scaling), folder, adapter)
-        pooling = read_pooling(
-            config, folder, adapter
-        )  # refuses what it cannot follow, before any weight is downloaded
+        embedding = embedding_pooling(config, folder, adapter)  # it may refuse, so before any weight is downloaded
         scheme, prequantized = read_scheme(folder), None
         config, weights = _open_weights(folder, config)
         config, weights = settle_head(config, adopt(config, weights, scheme, str(folder)) if scheme else weights)
@@ -68,7 +66,7 @@ def open_checkpoint(
             config, weights = merge(config, weights, adapter)
             prequantized = prequantized and replace(prequantized, matrices={})  # the codes are the base's
         text = read_text_setup(config, folder, adapter.folder if adapter else None)
-        text = replace(text, pooling=pooling and read_pooling(config, folder, adapter))  # the labels are now known
+        text = replace(text, pooling=embedding or classifier_pooling(config, folder, adapter))
     parameters = fuse(config, weights)
 
     def read(name: str) -> Tensor:

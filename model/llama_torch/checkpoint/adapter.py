@@ -35,6 +35,7 @@ _TENSOR = re.compile(
     r"(?P<role>weight|bias|lora_.+|trainable_tokens_delta)"
 )
 _TRAINING_STATE = (".original_module.", ".lora_velora_", ".lora_monteclora_")
+_HEADLESS_CLASS = re.compile(r"(Llama|Mistral|Qwen\d|Phi3|SmolLM3|Granite)Model")
 _BITSANDBYTES_UPLOAD = re.compile(r"(.+?)(?:-unsloth)?-bnb-[48]bit", re.IGNORECASE)
 
 
@@ -81,6 +82,15 @@ class Adapter:
     @property
     def start(self) -> str:
         return str(self.options.values.get("init_lora_weights", True)).lower()
+
+    @property
+    def task(self) -> str:
+        """PEFT's task type. Training needs none, so a saved head and the class that was wrapped count too."""
+        wrapped = str(self.options.section("auto_mapping").get("base_model_class"))
+        if wrapped.endswith("ForSequenceClassification") or (self.saves_copy_of("score") and "score" in self.modules()):
+            return "SEQ_CLS"
+        headless = _HEADLESS_CLASS.fullmatch(wrapped)
+        return self.options.get("task_type") or ("FEATURE_EXTRACTION" if headless else "CAUSAL_LM")
 
     def base(self) -> Folder:
         base = self._find_base()
@@ -146,8 +156,13 @@ class Adapter:
     def _setting(self, patterns_key: str, key: str, module: str) -> tuple[Fields, str]:
         """Where a module's value stands: under the first pattern that matches it, or else under the general key."""
         patterns = self.options.section(patterns_key)
+        names = [module]
+        if patterns.values and self.task == "FEATURE_EXTRACTION":  # as a model without a head calls it
+            names.append(module.removeprefix("model."))
         try:
-            matching = (text for text in patterns.values if re.fullmatch(rf"(.*\.)?({unwrapped(text)})", module))
+            matching = (
+                text for text in patterns.values for name in names if re.fullmatch(rf"(.*\.)?({unwrapped(text)})", name)
+            )
             pattern = next(matching, None)
         except re.error as cause:
             raise self.options.refuse(patterns_key, f"Its keys must be regular expressions ({cause}).") from None

@@ -66,7 +66,10 @@ def check_weights(config: Config, weights: StoredTensors, source: str) -> Config
     if missing := [name for name in expected if name not in weights]:
         cure = "Check that the config belongs to these weights, and that the whole model was saved."
         if missing == [HEAD]:
-            cure = "If its head is meant to be its embedding, set `tie_word_embeddings` to true in its config."
+            cure = (
+                "If its head is meant to be its embedding, set `tie_word_embeddings` to true in its config. "
+                "If it is a model that embeds texts, save it with sentence-transformers, whose files say how to pool."
+            )
         raise Error(f"{source} lacks {_some(missing)}. {cure}")
     if extra := [name for name in weights if name not in expected and not name.endswith("rotary_emb.inv_freq")]:
         raise Error(

@@ -45,6 +45,12 @@ def read_sentence_files(folder: Folder, base: Folder, positions: int) -> Pooling
     if (default := model.typed("default_prompt_name", str, "") or None) not in (None, *prompts):
         raise model.refuse("default_prompt_name", "It must be one of the `prompts`.")
     tokenizer = (folder if folder.find(SETTINGS) else base).fields(SETTINGS)
+    if tokenizer.get("auto_map"):  # gte-Qwen2's does, and only that code adds the token that it pools
+        raise tokenizer.refuse(
+            "auto_map",
+            "The tokenizer brings its own code, which may add the token that is pooled. Remove the key if "
+            "tokenizer.json gives the same tokens.",
+        )
     longest = int(min(tokenizer.number("model_max_length", positions), positions))
     return Pooling(
         modes=_modes(pooling),
