@@ -43,7 +43,9 @@ class _QuickOps(Ops):
         y = quick_product(x.flatten(0, -2), weight.T).unflatten(0, x.shape[:-1])
         return y if bias is None else y.add_(bias)
 
-    def cached_attention(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def cached_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **named: Any
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """By plain products, since PyTorch's fused attention is no faster in bf16 on a CPU."""
         *_, positions, heads, kv_heads, head_dim, window = rest
         k = k - k.mean(1, keepdim=True)  # softmax ignores what all keys share, and a large bias would drown the rest
