@@ -20,7 +20,8 @@ class Text:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields | {"pooling": Pooling(**pooling) if (pooling := fields.get("pooling")) else None})
+        pooling: Any = fields.get("pooling") and Pooling(**fields["pooling"])
+        return cls(**fields | {"pooling": pooling})
 
     @classmethod
     def of(cls, setup: TextSetup) -> Self:

@@ -52,7 +52,7 @@ class Answers:
             not self.full and not errors and (go_on() or self.size + sum(map(len, running.values())) < _FEWEST_TOKENS)
         ):
             if len(running) < llm.backend.limits.max_batch and (prompt := next(prompts, None)):
-                options = _OPTIONS | {"temperature": temperature, "seed": self.count + len(running)}
+                options: Any = _OPTIONS | {"temperature": temperature, "seed": self.count + len(running)}
                 request = llm.prepare(prompt, max_new_tokens=ANSWER_TOKENS, **options)
                 request.read_states = partial(_note_rows, running.setdefault(request, []))
                 request.always_needs_logits = True

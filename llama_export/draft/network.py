@@ -112,7 +112,9 @@ class Network(nn.Module):
                 weight.fill_(1)
             else:
                 size = 0.1 if path.endswith(("out.weight", "down.weight")) else 1
-                self.block.get_submodule(path.removesuffix(".weight")).weight = matrix(*weight.shape, size)
+                self.block.get_submodule(path.removesuffix(".weight")).weight = matrix(
+                    len(weight), weight.shape[1], size
+                )
 
     def forward(self, tokens: Tensor, states: Tensor, batches: Sequence[int]) -> Iterator[Tensor]:
         """For each guess ahead, what `outputs` multiplies to give its logits, in as many sequences as `batches` says.

@@ -113,7 +113,11 @@ class Prompts:
     def _finished_openings(self, llm: LLM, size: int) -> list[str]:
         """The model writes the user's turn, from its first words on."""
         openings = self._dice.choices(_built_in()["openings"], k=size)
-        options = _VARIED | {"max_new_tokens": _OPENING_TOKENS, "stop": "\n", "continue_final_message": _chats(llm)}
+        options: Any = _VARIED | {
+            "max_new_tokens": _OPENING_TOKENS,
+            "stop": "\n",
+            "continue_final_message": _chats(llm),
+        }
         try:
             requests = [
                 llm.prepare(_as_request(llm, opening), **options, seed=self._dice.getrandbits(32))

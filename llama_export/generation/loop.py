@@ -31,7 +31,8 @@ class Loop:
         """`draft` is a smaller model or the artifact's draft head. Without either, prompt lookup drafts."""
         self.slots = Slots(backend)
         self.broken = False  # True from when the runtime fails a trial step, until a request advances again
-        self.head, draft = (draft, None) if isinstance(draft, DraftHead) else (None, draft)
+        self.head = draft if isinstance(draft, DraftHead) else None
+        draft = None if isinstance(draft, DraftHead) else draft
         self._draft = Slots(draft) if draft else None
         self._pacers: dict[int, Pacer] = {}  # by the number of sequences that generate
         self._drafts_share = backend.limits.mixed and not (draft and draft.limits.max_batch < backend.limits.max_batch)

@@ -27,7 +27,7 @@ class PooledRequest(Request):
         if pooling.modes != ["lasttoken"]:
             self.read_prompt_logits = self._pool  # so that the loop asks for every row
 
-    def advance(self, row: list[int], choices: list[int], logits: Floats | None) -> None:
+    def advance(self, row: list[int], choices: list[int], logits: Floats | None, hidden: Floats | None = None) -> None:
         if not self.cached:  # it starts again if it had to give up its slot
             self._pooled.clear()
         self.cached += len(row)

@@ -98,7 +98,8 @@ class FourBits:
 
     def __call__(self, block: Block, weights: dict[str, Tensor]) -> dict[str, Weight]:
         """`weights` are fp32, and are used up."""
-        twin, squares, goals = QuickBlock(block, weights), {}, {}
+        twin, goals = QuickBlock(block, weights), {}
+        squares: dict[str, Tensor] = {}
         for branch in BRANCHES:
             squares |= self._exact.advance(twin, [branch])
             goals[branch] = list(self._exact.batches)

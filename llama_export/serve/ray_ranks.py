@@ -34,7 +34,7 @@ class Actors:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         self._ray, actor = ray, ray.remote(RankActor)
-        self._actors = [
+        self._actors: list[Any] = [
             actor.options(
                 num_cpus=bundle.get("CPU", 0),
                 num_gpus=bundle.get("GPU", 0),

@@ -171,7 +171,9 @@ class Decoder(nn.Module):
         """`cache` holds each layer's K and then its V, [B, kv_heads, capacity, D], and is updated in place."""
         return self.head(self.states(token_ids, step, cache), logit_rows)
 
-    def states(self, token_ids: Tensor, step: Step, cache: Sequence[Tensor], given: Tensor | None = None) -> Tensor:
+    def states(
+        self, token_ids: Tensor, step: Step, cache: Sequence[Tensor] | Tensor, given: Tensor | None = None
+    ) -> Tensor:
         """What the last block hands to the head: [B, S, H]. A draft head is `given` states, [B, S, state_size]."""
         x = self.embedding(token_ids) if given is None else self.embedding(token_ids, given)
         for index, block in enumerate(self.layers):

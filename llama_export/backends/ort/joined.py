@@ -4,6 +4,7 @@ The result has the usual inputs and outputs, and the cache of a model with every
 """
 
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -77,5 +78,5 @@ def _replace_collectives(graphs: list[onnx.GraphProto]) -> None:
             found = {each.name: each.s.decode() if each.s else each.i for each in node.attribute}
             if found != expected:
                 raise Error(f"{node.name} is not the collective that it should be: it has {found}. Export it again.")
-            settings = {"axis": 0} if gathers else {}
+            settings: dict[str, Any] = {"axis": 0} if gathers else {}
             node.CopyFrom(helper.make_node("Concat" if gathers else "Sum", inputs, node.output, node.name, **settings))

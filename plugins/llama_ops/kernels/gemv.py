@@ -148,7 +148,7 @@ def _several_rows(p: Product, tokens: tl.tensor, features: tl.tensor, OVERLAP: t
     SHARE: tl.constexpr = p.width // p.splits
     y = tl.zeros((p.features, p.tokens) if p.splits == 1 else (p.splits, p.features, p.tokens), tl.float32)
     for start in range(0, p.w.inputs, p.width):
-        w = load_values(p.w, features, start, p.width).to(p.x.dtype.element_ty)
+        w = load_values(p.w, features, start, p.width).to(p.x.dtype.element_ty)  # type: ignore[attr-defined]
         if p.splits == 1:
             columns = start + tl.arange(0, p.width)[None, :]
             x = tl.trans(tl.load(p.x + tokens * p.w.inputs + columns, columns < p.w.inputs, 0.0))

@@ -86,7 +86,8 @@ def _compressed_tensors(fields: Fields) -> Scheme:
     _refuse_steps(fields, "transform_config")
     if (sparsity := fields.section("sparsity_config")).get("format") not in (None, "dense"):
         raise sparsity.refuse("format", "Weights that are stored sparse cannot be read. Save them dense.")
-    groups, targets, inputs = fields.section("config_groups"), {}, False
+    groups, inputs = fields.section("config_groups"), False
+    targets: dict[str, Codes] = {}
     for group in map(groups.section, groups.values):
         inputs |= bool(group.get("input_activations") or group.get("output_activations"))
         if not group.get("weights"):
