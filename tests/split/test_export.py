@@ -20,6 +20,7 @@ from llama_torch.checkpoint.architecture import parse_config
 from llama_torch.checkpoint.fields import Fields
 from llama_torch.config import check_split, even_splits
 from llama_torch.sharding import share
+from tests.model.test_hub import NEW, hub  # noqa: F401
 from tests.split.conftest import CONTEXT
 
 
@@ -83,6 +84,15 @@ def test_a_users_file_in_a_ranks_folder_is_not_lost(split, tmp_path):
     (folder / "rank1/notes.txt").unlink()
     export(split(), folder, tensor_parallel=4)
     assert sorted(path.name for path in folder.glob("rank*")) == ["rank0", "rank1", "rank2", "rank3"]
+
+
+def test_a_split_artifact_downloads(split, hub, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("llama_export.artifact.hub.cache_folder", lambda: tmp_path / "ours")
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(split().folder, hub.root / "tiny" / NEW)
+    assert inspect("me/tiny")["manifest"]["tensor_parallel"] == 2
+    with llama_export.load("me/tiny", threads=1) as ours, llama_export.load(split().folder, threads=1) as theirs:
+        assert (ours.logits([5, 6]) == theirs.logits([5, 6])).all()
 
 
 def test_profile_takes_a_split_artifact(split):
