@@ -15,7 +15,7 @@ import torch
 from llama_export.artifact.atomic import check_replaceable, leftover_bytes, seal, staged
 from llama_export.artifact.checksums import probe_checksums
 from llama_export.artifact.hashes import hashing
-from llama_export.artifact.manifest import DTYPES, MODEL, TOKENIZER, TRACED, WEIGHTS, Manifest
+from llama_export.artifact.manifest import DRAFT, DTYPES, MODEL, TOKENIZER, TRACED, WEIGHTS, Manifest
 from llama_export.artifact.probe import write_probe
 from llama_export.artifact.text import Text
 from llama_export.artifact.tokenizer_config import TOKENIZER_CONFIG, tokenizer_config
@@ -110,6 +110,8 @@ def export(
         check_buildable(manifest, gpus)
 
     with staged(folder) as staging, hashing(checkpoint.files) as source_hashes:
+        if (folder / DRAFT).is_dir():
+            log.warning("%s has a trained draft head, which this export replaces too. Ctrl-C keeps both", folder)
         weights_hashes = _write_graphs(staging, checkpoint, manifest, table, quantizer)
         manifest = replace(manifest, source_sha256=source_hashes())
         if quantizer:

@@ -53,6 +53,12 @@ def check_rewritable(folder: Path) -> None:
             f"This replaces {folder} as a whole, so that it is never half done. "
             "Work from, or mount, the folder above it."
         )
+    real = folder.resolve()
+    if closed := next((place for place in (real, real.parent) if not os.access(place, os.W_OK)), None):
+        raise Error(
+            f"This replaces {folder} as a whole, and {closed} is read-only. "
+            "Allow writing to that, or copy the artifact to a folder of your own."
+        )
     check_replaceable(folder, keep_foreign=True)
 
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from llama_export.artifact.manifest import Manifest, check_files
+from llama_export.artifact.manifest import DRAFT, Manifest, check_files
 from llama_torch.config import Config
 
-FOLDER = "draft"
+FOLDER = DRAFT
 VOCABULARY = "vocabulary.json"  # the token id of each of the head's logits
 
 _PREFIX = f"{FOLDER}/"

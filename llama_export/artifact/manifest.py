@@ -23,9 +23,10 @@ WEIGHTS = "model.onnx.data"
 ENGINE = "model.engine"
 TOKENIZER = "tokenizer.json"
 PROBE = "probe.safetensors"
+DRAFT = "draft"  # the folder of a draft head
 
 _OWN_HASH = "manifest_sha256"
-_SUBFOLDER = r"rank\d+|draft"
+_SUBFOLDER = rf"rank\d+|{DRAFT}"
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}  # as NumPy and PyTorch name them
 
@@ -173,4 +174,7 @@ def damage(folder: Path, manifest: Manifest, name: str, reread: bool = False) ->
 def cure_for(folder: Path, name: str = MANIFEST) -> str:
     if Path(name).name == ENGINE:
         return f"Rebuild it with `llama-export build {artifact_folder(folder)}`"
+    place = (folder / name).parent
+    if place.name == DRAFT and artifact_folder(place) != place:
+        return f"Copy it again, or train a new draft head with `llama-export train-draft {place.parent}`"
     return "Copy or export it again"

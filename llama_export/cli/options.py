@@ -32,5 +32,6 @@ MaxBatch = Annotated[
 ChatTemplateFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A Jinja chat template.", show_default="the artifact's")
 ]
+UseDraftHead = Annotated[bool, typer.Option(help="Use the artifact's draft head, if it has one.")]
 Device = Annotated[int, typer.Option(min=0, help="Which GPU to use.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads.", show_default="one for each core")]

@@ -11,7 +11,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from llama_export import Error
-from llama_export.cli.options import Artifact, BackendName, ChatTemplateFile, Device, Json, MaxBatch, Threads
+from llama_export.cli.options import (
+    Artifact,
+    BackendName,
+    ChatTemplateFile,
+    Device,
+    Json,
+    MaxBatch,
+    Threads,
+    UseDraftHead,
+)
 
 if TYPE_CHECKING:
     from llama_export.generation.inputs import Entry
@@ -70,7 +79,7 @@ def run(
     truncate_prompt_tokens: Annotated[
         int | None, typer.Option(metavar="N", help="To embed or classify: cut texts to N tokens; -1 to the context.")
     ] = None,
-    draft_head: Annotated[bool, typer.Option(help="Use the artifact's draft head, if it has one.")] = True,
+    draft_head: UseDraftHead = True,
     max_batch: MaxBatch = None,
     backend: BackendName = "auto",
     device: Device = 0,

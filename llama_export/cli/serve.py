@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from llama_export import Error
-from llama_export.cli.options import Artifact, BackendName, ChatTemplateFile, Device, MaxBatch, Threads
+from llama_export.cli.options import Artifact, BackendName, ChatTemplateFile, Device, MaxBatch, Threads, UseDraftHead
 
 _EXTRAS = {"serve": ("fastapi", "uvicorn", "prometheus_client"), "ray": ("ray",)}
 
@@ -40,6 +40,7 @@ def serve(
     replicas: Annotated[
         int | None, typer.Option(min=1, help="With --ray.", show_default="one for each GPU, or else each machine")
     ] = None,
+    draft_head: UseDraftHead = True,
     backend: BackendName = "auto",
     device: Device = 0,
     threads: Threads = None,
@@ -69,7 +70,14 @@ def serve(
     max_batch = max_batch or batch_for_many(folder, backend, device)
     template = _read_template(chat_template) if chat_template else None
     loader = partial(
-        load, folder, backend=backend, device=device, threads=threads, max_batch=max_batch, chat_template=template
+        load,
+        folder,
+        backend=backend,
+        device=device,
+        threads=threads,
+        max_batch=max_batch,
+        chat_template=template,
+        draft_head=draft_head,
     )
     if ray:
         from llama_export.backends.selection import rank_processes

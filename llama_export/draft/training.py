@@ -58,19 +58,24 @@ def train_draft(
     manifests = _checked_manifests(folders, device)
     given = read_prompts(Path(prompts).expanduser()) if prompts is not None else []
     opener = partial(load, backend=backend, device=device, threads=threads)
-    place = torch.device("cuda", device) if torch.cuda.is_available() else torch.device("cpu")
-    if threads:
-        torch.set_num_threads(threads)
+    place = _training_place(device)
 
     def answerer(index: int) -> LLM:
-        return opener(
-            folders[index], max_batch=_slots(folders[index], manifests[index], backend, device), draft_head=False
-        )
+        folder = folders[index]
+        llm = opener(folder, max_batch=_slots(folder, manifests[index], backend, device), draft_head=False)
+        if not llm.backend.limits.hidden:
+            llm.close()
+            raise Error(f"{folder} is from an earlier release, and gives no hidden states here. Export it again.")
+        return llm
 
+    for later in range(1, len(folders)):  # one that cannot answer would waste the time of those before it
+        answerer(later).close()
     model = manifests[0].config
     on_gpu = manifests[0].spec.on_gpu or backend == "torch"
     answering = _answering_share(model, place.type == "cuda" and not on_gpu) * seconds
     answers, held_out, trial_prompts = _gather(answerer, folders, model, given, started, answering)
+    if threads:
+        torch.set_num_threads(threads)
     try:
         learner = Learner(head_config(model), answers, *_tables(folders[0], manifests[0]), place)
         curve = _train(learner, held_out, started, seconds, place)
@@ -102,6 +107,14 @@ def _checked_manifests(folders: Sequence[Path], device: int) -> list[Manifest]:
             raise Error(f"{folder} and {folders[0]} are of different models. Train a head for each on its own.")
         check_addable(folder, manifest, device)
     return manifests
+
+
+def _training_place(device: int) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if device not in range(count := torch.cuda.device_count()):
+        raise Error(f"There is no GPU {device} to train on: PyTorch sees {count}. Choose another --device.")
+    return torch.device("cuda", device)
 
 
 def _slots(folder: Path, manifest: Manifest, backend: str, device: int) -> int:
@@ -144,8 +157,6 @@ def _gather(
 
     for index, folder in enumerate(folders):
         with answerer(index) as llm:
-            if not llm.backend.limits.hidden:
-                raise Error(f"{folder} is from an earlier release, and gives no hidden states here. Export it again.")
             until = seconds * (index + 1) / len(folders)
             log.info(f"Answering prompts with {folder}, until minute {until / 60:.1f}")
             if not prompts:

@@ -131,6 +131,10 @@ class DraftHead:
         self._hidden_size = hidden_size
         self._seconds: dict[int, float] = {}  # that a guess takes, by the number of sequences
 
+    @property
+    def has_run(self) -> bool:
+        return bool(self._seconds)
+
     def guess(self, drafters: Mapping[int, HeadDrafter], sequences: int, pacer: Pacer) -> None:
         """Prepare each slot's drafter for a step in which this many `sequences` generate."""
         active = [(slot % self.backend.limits.max_batch, each) for slot, each in drafters.items() if each.begin()]

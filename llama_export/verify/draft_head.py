@@ -34,7 +34,7 @@ def check_draft_head(
     log.info("Generating with and without the draft head")
     try:
         with load(folder, backend=backend, device=device, threads=threads) as llm:  # type: ignore[arg-type]
-            if not llm.loop.head:
+            if not (head := llm.loop.head):
                 return report.notes.append("The draft head was NOT run: this backend does not use it.")
             rounding = _QUANTIZED_ROUNDING if manifest.quantization else _ROUNDING[manifest.dtype]
             limit = 0 if llm.backend.limits.repeatable else rounding
@@ -48,7 +48,7 @@ def check_draft_head(
     report.draft_head = DraftCheck(len(pairs), same, drafted, accepted, passed=not changed)
     if changed:
         report.failures.append(f"Speculation changes {' and '.join(changed)} output. Run it with --no-speculate.")
-    elif not drafted:
+    elif not (drafted and head.has_run):  # prompt lookup drafts too
         report.notes.append("The draft head was NOT checked: no guess of its promised a gain here, so none was tried.")
     else:
         rest = "" if same == len(pairs) else ", and the others part only where rounding explains it"

@@ -97,6 +97,33 @@ def test_verify_passes_it_and_catches_a_guess_that_is_taken_unchecked(trained, e
     assert not report.passed and "Speculation changes greedy output" in report.failures[0]
 
 
+def test_verify_does_not_take_prompt_lookups_drafts_for_the_heads(trained, eager_to_draft, monkeypatch):
+    monkeypatch.setattr(HeadDrafter, "promise", lambda *_: 0)
+    report = verify(trained[0], prompts=["Hi"], new_tokens=4, context=32)
+    assert report.passed and report.draft_head.drafted_tokens
+    assert any("draft head was NOT checked" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-draft-head"]])
+def test_a_server_can_leave_it_unused(trained, monkeypatch, flags):
+    loaders = []
+    monkeypatch.setattr("llama_export.serve.local.serve", lambda load, _: loaders.append(load))
+    command("serve", trained[0], *flags)
+    with loaders[0]() as llm:
+        assert (llm.loop.head is None) == bool(flags)
+
+
+def test_an_export_over_it_warns_while_ctrl_c_still_keeps_the_head(tiny, trained, tmp_path, monkeypatch, caplog):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("llama_export.exporting._write_graphs", interrupted)
+    folder = shutil.copytree(trained[0], tmp_path / "a")
+    with pytest.raises(KeyboardInterrupt):
+        llama_export.export(tiny[0].with_name("checkpoint"), folder, target="cpu")
+    assert "has a trained draft head" in caplog.text and contents(folder) == contents(trained[0])
+
+
 def test_profile_inspect_and_package(trained, tmp_path):
     sweep = "--prompt-tokens", 4, "--new-tokens", 4, "--batch", 1, "--runs", 1
     assert "With its draft head" in command("profile", trained[0], *sweep)
@@ -109,9 +136,9 @@ def test_a_damaged_head_is_refused_by_name(trained, tmp_path):
     folder = shutil.copytree(trained[0], tmp_path / "a")
     data = folder / "draft/model.onnx.data"
     data.write_bytes(data.read_bytes()[::-1])
-    with pytest.raises(Error, match=r"draft/model\.onnx\.data has changed"):
+    with pytest.raises(Error, match=r"draft/model\.onnx\.data has changed.*train-draft \S+/a`"):
         llama_export.load(folder)
-    assert "draft/model.onnx.data" in verify(folder).failures[0]
+    assert "draft/model.onnx.data" in (failure := verify(folder).failures[0]) and "train-draft" in failure
     add_head(folder, manifest := read_manifest(folder), random_head(manifest.config), TRAINING)
     llama_export.load(folder).close()
 
@@ -179,3 +206,18 @@ def test_mistakes_are_refused_before_any_training(tiny, tmp_path):
         with pytest.raises(Error, match=message):
             llama_export.train_draft(*folders, **options)
     assert contents(folder) == contents(tiny[0])
+
+
+def test_what_would_waste_the_training_is_refused_before_the_first_answer(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("llama_export.draft.training._gather", lambda *_: pytest.fail("it began to answer"))
+    folder, old = (shutil.copytree(tiny[0], tmp_path / name) for name in ("a", "old"))
+    seal(old, replace(read_manifest(old), hidden_output=False))
+    with pytest.raises(Error, match="old is from an earlier release"):
+        llama_export.train_draft(folder, old, backend="onnxruntime", threads=1)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    with pytest.raises(Error, match="no GPU 1"):
+        llama_export.train_draft(folder, device=1)
+    monkeypatch.setattr("os.access", lambda path, _: path != tmp_path)  # root may write anywhere
+    with pytest.raises(Error, match=f"{tmp_path.name} is read-only"):
+        llama_export.train_draft(folder)
