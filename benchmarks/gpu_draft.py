@@ -23,12 +23,16 @@ _MODEL = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
-_LEAST_RIGHT = 0.01  # five times chance. A random model is hard to guess
+_LEAST_RIGHT = 0.2  # an untrained head guesses one token in 512
 
 
 def figures(work: Path, minutes: float = 0.4) -> Figures:
     transformers.logging.disable_progress_bar()
-    random_model(_MODEL).to(torch.bfloat16).save_pretrained(work / "small")
+    model = random_model(_MODEL)
+    for layer in model.model.layers:  # so that it goes mostly by its last token, which can be learnt in seconds
+        layer.self_attn.o_proj.weight *= 0.01
+    model.lm_head.weight *= 3
+    model.to(torch.bfloat16).save_pretrained(work / "small")
     folder = llama_export.export(
         work / "small", work / "drafting", max_context=256, **gpu_backends.export_options("triton")
     )
