@@ -53,12 +53,12 @@ def _in_lines(items: Iterable[Item], total: int, ends: bool) -> Iterator[Item]:
 
 
 def _time_left(times: Sequence[float], total: int, ends: bool) -> str:
-    """From the time of the start and of each item's end. Empty until there is something to go by."""
-    done, skipped = len(times) - 1, int(ends)
-    if not skipped < done < total:
+    """From the time of the start and of each item's end. The first item, which often loads things, sets no rate."""
+    if not 1 < (done := len(times) - 1) < total:
         return ""
-    each = (times[-1] - times[skipped]) / (done - skipped)
-    return f"about {_duration((total - done - skipped) * each + times[skipped] - times[0])} left"
+    each = (times[-1] - times[1]) / (done - 1)
+    last = times[1] - times[0] if ends else each
+    return f"about {_duration((total - done - 1) * each + last)} left"
 
 
 def _duration(seconds: float) -> str:

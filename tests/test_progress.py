@@ -31,7 +31,7 @@ def test_a_terminals_bar_shows_the_time_left(monkeypatch, caplog, capsys):
     caplog.set_level("INFO", "llama_export")
     shown, deadline = "", time.monotonic() + 20
     for item in progress.track(range(4), "Writing", 4):
-        while item == 1 and "left" not in shown and time.monotonic() < deadline:  # a thread redraws it
+        while item == 2 and "left" not in shown and time.monotonic() < deadline:  # a thread redraws it
             time.sleep(0.02)
             shown += capsys.readouterr().err
-    assert "about 12 s left" in shown
+    assert "about 8 s left" in shown
