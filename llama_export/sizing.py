@@ -213,9 +213,8 @@ def check_resources(
     if need.export_ram > (available := available_ram()):
         cure = "Close other programs or add swap"
         if target.has_engine:
-            cure += (
-                ". TensorRT's builder holds every weight at once: --quantize, more ranks or --target cuda needs less"
-            )
+            less = "--quantize or a larger --tensor-parallel" + " or --target cuda" * (ranks == 1)
+            cure += f". TensorRT's builder holds all of an engine's weights at once: {less} needs less"
         raise Error(
             f"This export needs about {readable(need.export_ram)} of RAM, and {readable(available)} is free. {cure}."
         )

@@ -19,6 +19,7 @@ from llama_export.backends.selection import open_backend, why_not_runnable
 from llama_export.backends.trt.runner import TensorRtBackend
 from llama_export.loading import batch_for_many
 from llama_export.sizing import artifact_gpu_bytes
+from tests.backends.standins import IExecutionContext
 
 both = pytest.mark.parametrize("target", ["tensorrt", "cuda"])
 TOKENS = np.random.default_rng(0).integers(0, 256, (1, 600))
@@ -107,6 +108,31 @@ def test_after_the_warm_up_no_step_captures_compiles_or_writes(on_standin, machi
         assert (len(machine.contexts), machine.compiled, machine.calls["capture"]) == (contexts, compiled, 0)
         assert machine.calls["launch"] == (5 if graphs == 128 else 2) and not kept.exists()
     assert all(map(np.array_equal, logits[:2], expected))
+
+
+@pytest.fixture
+def as_a_rank(machine, monkeypatch):
+    """Opens an engine as a rank does. Its communicator is True, or False for one that TensorRT refuses."""
+    monkeypatch.setattr(IExecutionContext, "set_communicator", lambda _, sound: sound, raising=False)
+    return lambda artifact, sound=True: closing(TensorRtBackend(*artifact, machine.gpu, communicator=sound))
+
+
+def test_a_rank_compiles_for_the_batches_that_it_has_no_graph_for(on_standin, machine, as_a_rank):
+    with as_a_rank(on_standin("tensorrt", max_context=3072)) as backend:
+        backend.warm_up()
+        contexts = len(machine.contexts)
+        machine.calls.clear()
+        decodes = {(tokens[0], *keys) for tokens, _, keys, _ in machine.compiled if tokens[1] == 1}
+        assert decodes == {(batch, keys) for batch in (1, 2, 3) for keys in (256, 512, 768, 3072)}
+        machine.compiled.clear()
+        backend.step(Step([Segment(slot, 2000, [9]) for slot in range(3)]))
+        assert machine.compiled, "it ran on generic kernels"
+        assert not machine.calls["launch"] and len(machine.contexts) == contexts
+
+
+def test_a_ranks_failure_names_a_cure_that_a_split_model_has(on_standin, as_a_rank):
+    with as_a_rank(on_standin("tensorrt"), sound=False) as backend, pytest.raises(Error, match="--backend torch"):
+        step(backend, 0)
 
 
 def test_a_step_copies_the_rows_in_use_only_while_that_moves_less_than_the_whole_cache(on_standin, machine):

@@ -28,7 +28,7 @@ def open_torch(folder: Path, manifest: Manifest, device: int = 0, threads: int |
     except torch.OutOfMemoryError:
         raise Error(
             f"The weights and the cache do not fit in the free memory of GPU {device}. "
-            "Export with --quantize, or with a smaller --max-context or --max-batch."
+            "Export with --quantize, a smaller --max-context or --max-batch, or a larger --tensor-parallel."
         ) from None
 
 

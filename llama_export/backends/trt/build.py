@@ -76,7 +76,8 @@ def _build_one(trt: Any, folder: Path, manifest: Manifest, plan: BuildPlan, cach
         form = form.unfused(config, context)
         failure, lines = _build(trt, folder, manifest, plan, form)
     if failure:
-        raise Error(f"TensorRT could not build the engine: {failure}. --target cuda runs on a GPU without one.")
+        instead = "--target cuda runs on a GPU" if config.ranks == 1 else "--target onnx runs with --backend torch,"
+        raise Error(f"TensorRT could not build the engine: {failure}. {instead} without one.")
     kernel_plan = read_plan(lines, manifest, form, sum(weights_read(folder, config).values()))
     warn_of_waste(kernel_plan, manifest.dtype, form)
     aligned = slot_bytes(config, context, manifest.dtype) % ALIGNMENT == 0

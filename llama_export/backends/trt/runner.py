@@ -31,9 +31,7 @@ from llama_export.user_cache import cache_path, fingerprint, recall, remember
 from llama_torch.errors import Error
 
 MAX_GRAPHS = 128  # past this, the graph used longest ago gives up its context
-_RANK_GRAPHS = (
-    8  # for a rank, whose every context shakes hands with the other ranks, and may get NCCL buffers of its own
-)
+_RANK_GRAPHS = 8  # each of a rank's contexts shakes hands with the other ranks, and may get NCCL buffers of its own
 
 # When a context compiles kernels for a new shape: before the step, in the background, or never.
 _AT_ONCE, _LATER, _NEVER = "EAGER", "LAZY", "NONE"
@@ -107,19 +105,20 @@ class TensorRtBackend(GpuBackend):
             remember(self._kernels_path, memoryview(kernels))
 
     def warm_up(self) -> None:
-        """Beside the graphs, compile for a full chunk at each length, and make every context: that compiles too."""
+        """Beside the graphs, compile for a full chunk at each length, and make every context: that compiles too.
+
+        A rank has fewer graphs, and compiles for as many shapes as any engine does.
+        """
         capacity, chunk = self.limits.max_context, self.limits.max_chunk
         chunks = [CallShape(1, chunk, keys, 1) for keys in buckets(capacity) if keys >= chunk]
-        self._compiled = {
-            *chunks,
-            *(shape._replace(first_slot=0) for shape in self._decode_shapes()[: self._graph_limit]),
-        }
+        decodes = [shape for shape in self._decode_shapes()[:MAX_GRAPHS] if not shape.first_slot]
+        self._compiled = {*chunks, *decodes}
         self._activate()
         for profile in {PREFILL, *map(self._profile, self._decode_shapes())}:
             for compiles in (_AT_ONCE, _NEVER):
                 self._direct_lane(profile, compiles)
         super().warm_up()
-        for shape in chunks:
+        for shape in (*chunks, *decodes[self._graph_limit :]):
             self._rehearse(shape)
         self._save_compiled_kernels()  # now, since a server may never close
 
@@ -205,9 +204,10 @@ class TensorRtBackend(GpuBackend):
 
     def _expect(self, succeeded: bool) -> None:
         if not succeeded:
+            instead = "export with --target cuda" if self._communicator is None else "run with --backend torch"
             raise Error(
                 f"{self.name} failed: {library.complaint()}. If the GPU has memory to spare, rebuild the engine "
-                f"with `llama-export build {artifact_folder(self._folder)}`, or export with --target cuda."
+                f"with `llama-export build {artifact_folder(self._folder)}`, or {instead}."
             )
 
     @contextmanager
