@@ -69,7 +69,7 @@ class GpuBackend(RectangularBackend):
             raise Error(
                 f"The model needs {readable(need)} of GPU memory ({shares}), and the {self.device.gpu.name} has "
                 f"{readable(free)} free. Close other programs that use it, choose another GPU with --device, or "
-                "export with --quantize, or a smaller --max-context or --max-batch."
+                "export with --quantize, a smaller --max-context or --max-batch, or a larger --tensor-parallel."
             )
 
     def _activate(self) -> None:

@@ -65,7 +65,7 @@ def deserialize(runtime: Any, folder: Path, manifest: Manifest, gpu: Gpu) -> Any
         if "driver version is insufficient" in complaint:
             cure = f"The NVIDIA driver serves CUDA {gpu.cuda_version // 1000}; update it to release 580 or later."
         elif "out of memory" in complaint.lower() or "OutOfMemory" in complaint:
-            cure = "Free some GPU memory, or export with --quantize."
+            cure = "Free some GPU memory, or export with --quantize or a larger --tensor-parallel."
         raise Error(f"TensorRT cannot load {folder / ENGINE} on the {gpu.name}: {complaint}. {cure}")
 
     ports = *contract.inputs(manifest.config), *contract.outputs(manifest.config, manifest.hidden_output)
