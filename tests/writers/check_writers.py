@@ -31,7 +31,7 @@ CASES = {
         **{"FP8": "fp8", "FP8_DYNAMIC": "fp8", "FP8_BLOCK": "fp32", "NVFP4A16": None},
     },
     "modelopt": {"FP8_DEFAULT": "fp8", "FP8_PER_CHANNEL_PER_TOKEN": "fp8"},
-    "gptqmodel": {"gptq": "int4", "act-order": "int4", "v2": "int4", "bytes": "int8"},
+    "gptqmodel": {"gptq": "int4", "act-order": "int4", "v2": "int4", "bytes": "int8", "awq": "int4"},
 }
 
 
