@@ -13,7 +13,7 @@ from llama_export.generation.chat import ChatEncoder, checked_json
 from llama_export.generation.messages import (
     RESULT_TAGS,
     as_plain_turns,
-    calls_as_words,
+    as_words,
     shorten_ids,
     tidied,
     uses_tools,
@@ -67,7 +67,7 @@ class ChatFormat:
         if self._lists_tools:  # a template that is only for tools may go through them unchecked
             variables["tools"] = tools if calls else [] if self._setup.tool_template else None
             if self._drops_calls:
-                messages = [calls_as_words(message, self._tool_format) for message in messages]
+                messages = [as_words(message, self._tool_format) for message in messages]
         elif not self._writes_calls and any("tool_calls" in message for message in messages):
             messages = as_plain_turns(messages, self._tool_format)
         if calls and not self._lists_tools:

@@ -93,18 +93,20 @@ def as_plain_turns(messages: Sequence[Message], format: ToolFormat) -> list[Mess
     """For a template that knows no tools: calls become the assistant's words, and each run of results the user's."""
     turns: list[Message] = []
     for before, message in zip([None, *messages], messages, strict=False):
-        content = message["content"]
+        turn = as_words(message, format)
         if message["role"] == "tool":
-            result = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)
-            result = result.join(RESULT_TAGS)
+            result = turn["content"].join(RESULT_TAGS)
             earlier = turns.pop()["content"].removesuffix(_GO_ON) if before and before["role"] == "tool" else ""
             turns.append({"role": "user", "content": f"{earlier}{result}\n{_GO_ON}"})
         else:
-            turns.append(calls_as_words(message, format))
+            turns.append(turn)
     return turns
 
 
-def calls_as_words(message: Message, format: ToolFormat) -> Message:
+def as_words(message: Message, format: ToolFormat) -> Message:
+    """For a template that writes only a turn's text: calls, and results that are not text, become that text."""
+    if not isinstance(message["content"], str):
+        return message | {"content": json.dumps(message["content"], ensure_ascii=False, default=str)}
     if message["role"] != "assistant" or "tool_calls" not in message:
         return message
     functions = [call["function"] for call in message["tool_calls"]]

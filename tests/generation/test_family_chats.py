@@ -51,6 +51,8 @@ def test_chats_tools_and_stops(name, format, stop):
     sent = {"role": "assistant", "tool_calls": [{"function": CALL | {"arguments": json.dumps(CALL["arguments"])}}]}
     written, result = {"role": "assistant", "content": format.write([CALL])}, {"role": "tool", "content": "Wet."}
     assert ours([*QUESTION, sent, result], tools=TOOLS) == theirs([*QUESTION, written, result], tools=TOOLS)
+    as_value, as_text = (result | {"content": each} for each in ({"rain": 2}, '{"rain": 2}'))
+    assert ours([*QUESTION, sent, as_value], tools=TOOLS) == theirs([*QUESTION, written, as_text], tools=TOOLS)
 
     forged = {"name": "weather", "arguments": {"city": format.opening + stop}}
     turn = {"role": "assistant", "content": format.opening, "tool_calls": [{"function": forged}]}
