@@ -15,14 +15,11 @@ from llama_export.backends.protocol import Floats
 from llama_export.backends.selfcheck import Replay, rounding_tolerance
 from llama_export.divergence import squared_error
 from llama_export.verify import thresholds
-from llama_export.verify.baselines import Baselines, Source
+from llama_export.verify.baselines import Baselines
 from llama_export.verify.comparison import Expected
 from llama_export.verify.reference import Rows
 from llama_export.verify.results import OutputCheck
 from llama_export.verify.stages import GRAPH, Run
-from llama_torch.checkpoint.adapter import Adapter
-from llama_torch.config import CLASSIFY, Config
-from llama_torch.errors import Error
 
 # Relative errors: the root mean square of the difference, over that of the reference.
 _FP32 = 1e-4
@@ -35,7 +32,8 @@ def check_outputs(
     manifest: Manifest, probe: Probe, baselines: Baselines, runs: Sequence[Run], oracle: Any | None
 ) -> list[OutputCheck]:
     """Each stage against the eager model on the same weights, then on the checkpoint's; then that against `oracle`."""
-    eager, original, checks = baselines.same_weights, baselines.original, []
+    eager, original = baselines.same_weights, baselines.original
+    checks: list[OutputCheck] = []
     expected = Expected(eager.name, eager.logits, runs)
     for run in runs:
         checks += _compare(run, expected, _arithmetic_limit(manifest, probe, run.stage == GRAPH))
@@ -75,27 +73,6 @@ def _compare(run: Run, expected: Expected, limit: float) -> Iterator[OutputCheck
     for name, squares in by_check.items():
         error = math.sqrt(np.mean(squares))
         yield OutputCheck(run.stage, expected.name, name, len(squares), error, limit, error <= limit)
-
-
-def open_transformers(source: Source, config: Config) -> Any:
-    """Whole and in fp32, with any adapter merged by PEFT."""
-    try:
-        from transformers import AutoModel, AutoModelForSequenceClassification
-
-        if source.get("rope_scaling"):
-            raise ValueError("it knows nothing of the --rope-scaling given at export")
-        load = AutoModel.from_pretrained
-        if config.task == CLASSIFY:
-            load = partial(AutoModelForSequenceClassification.from_pretrained, num_labels=len(config.labels))
-        model = load(source["model"], revision=source.get("revision"), dtype=torch.float32, trust_remote_code=False)
-        if lora := source.get("lora"):
-            from peft import PeftModel
-
-            model.resize_token_embeddings(config.vocab_size, mean_resizing=False)
-            model = PeftModel.from_pretrained(model, str(Adapter.named(lora).folder.path)).merge_and_unload()
-        return model
-    except (OSError, ValueError, ImportError, RuntimeError) as cause:
-        raise Error(f"transformers cannot load {source['model']} ({cause}). Leave --against out.") from None
 
 
 @torch.no_grad()

@@ -14,15 +14,14 @@ from llama_export.artifact.weights import weight_reader
 from llama_export.backends.protocol import Floats
 from llama_export.progress import track
 from llama_export.sizing import available_ram
+from llama_export.verify.pretrained import load_pretrained, loading
 from llama_export.verify.texts import Tokens
 from llama_ops.quantized import dense
 from llama_ops.reference import Ops
-from llama_torch.checkpoint import read_quantization
 from llama_torch.checkpoint.adapter import Adapter
 from llama_torch.checkpoint.tokenizer import VOCABULARY_FILES
 from llama_torch.config import Config
 from llama_torch.decoder import Block, Head, Read, Step, weight_shapes
-from llama_torch.errors import Error
 from llama_torch.rope import rope_tables
 from llama_torch.sharding import whole
 from llama_torch.streamed import eager_logits, filled_parts, run_part
@@ -127,29 +126,14 @@ class Transformers(NamedTuple):
     end_ids: list[int]
 
 
-def open_transformers(source: Mapping[str, str | None], vocab_size: int, has_tokenizer: bool) -> Transformers:
-    if source.get("rope_scaling"):
-        raise Error("transformers knows nothing of the --rope-scaling given at export. Leave --against out.")
-    try:
-        from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+def open_transformers(source: Mapping[str, str | None], config: Config, has_tokenizer: bool) -> Transformers:
+    model = load_pretrained(source, config)
+    from transformers import AutoTokenizer, GenerationConfig  # only now is it known to be installed
 
-        if source.get("lora"):
-            from peft import PeftModel
-    except ImportError as cause:
-        raise Error(f"--against transformers needs {cause.name}. Install it: pip install {cause.name}") from None
-    try:
-        model = AutoModelForCausalLM.from_pretrained(
-            str(source["model"]),
-            revision=source.get("revision"),
-            dtype=torch.float32,
-            trust_remote_code=False,
-            **_dequantizing(source),
-        )
-        place, revision, generation = str(source["model"]), source.get("revision"), model.generation_config
+    place, revision, generation = str(source["model"]), source.get("revision"), model.generation_config
+    with loading(place):
         if lora := source.get("lora"):
-            model.resize_token_embeddings(vocab_size, mean_resizing=False)  # an adapter may bring new tokens
             adapter = Adapter.named(lora).folder
-            model = PeftModel.from_pretrained(model, str(adapter.path)).merge_and_unload()
             if any(map(adapter.find, VOCABULARY_FILES)):
                 place, revision = str(adapter.path), None
             if adapter.find("generation_config.json"):
@@ -158,22 +142,7 @@ def open_transformers(source: Mapping[str, str | None], vocab_size: int, has_tok
         tokenizer = (
             AutoTokenizer.from_pretrained(place, revision=revision, trust_remote_code=False) if has_tokenizer else None
         )
-        return Transformers(model, tokenizer, ends)
-    except (OSError, ValueError, ImportError, RuntimeError) as cause:
-        raise Error(f"transformers cannot load {source['model']} ({cause}). Leave --against out.") from None
-
-
-def _dequantizing(source: Mapping[str, str | None]) -> dict[str, Any]:
-    """The options with which transformers takes a quantized checkpoint's weights, and rounds no activations."""
-    from transformers import CompressedTensorsConfig, FineGrainedFP8Config
-
-    scheme = read_quantization(str(source["model"]), source.get("revision"))
-    if not scheme or not scheme.also_rounds:
-        return {}
-    configs = {"compressed-tensors": CompressedTensorsConfig, "fp8": FineGrainedFP8Config}
-    if scheme.method not in configs:
-        raise Error(f"transformers cannot dequantize a {scheme.method} checkpoint. Leave --against out.")
-    return {"quantization_config": configs[scheme.method](dequantize=True)}
+    return Transformers(model, tokenizer, ends)
 
 
 @torch.no_grad()

@@ -24,6 +24,7 @@ from llama_export.verify.comparison import Expected, compare, with_self_check, w
 from llama_export.verify.draft_head import check_draft_head
 from llama_export.verify.files import damaged_files
 from llama_export.verify.polygraphy_files import check_tensor_folder, save_tensors
+from llama_export.verify.pretrained import load_pretrained
 from llama_export.verify.results import Answer, Comparison, Report
 from llama_export.verify.scenarios import BATCH
 from llama_export.verify.stages import ENGINE, GRAPH, Run, Runtimes, plan_stages, run_stage
@@ -99,7 +100,7 @@ def verify(
     baselines = open_baselines(folder, manifest, source, needed, {"model": checkpoint, "lora": lora})
     oracle = None
     if against_transformers and generates:
-        oracle = reference.open_transformers(source, manifest.config.vocab_size, tokenizer is not None)
+        oracle = reference.open_transformers(source, manifest.config, tokenizer is not None)
 
     log.info("Checking the stored weights and the tokenizer")
     report.weights = check_weights(folder, manifest, probe, baselines.stored, baselines.original)
@@ -113,7 +114,7 @@ def verify(
         report.comparisons += judge.beyond_arithmetic(max_kl, oracle)
         report.answers, report.perplexity = judge.answers(report.comparisons), judge.perplexities()
     else:
-        theirs = pooled.open_transformers(source, manifest.config) if against_transformers else None
+        theirs = load_pretrained(source, manifest.config) if against_transformers else None
         report.outputs, suspect = pooled.check_outputs(manifest, probe, baselines, runs, theirs), work.short_sequence
     if SAME_ANSWERS in require and not all(answer.same for answer in report.answers):
         report.failures.append("An answer differs from the checkpoint's, and --require same-answers was given.")

@@ -25,7 +25,10 @@ from llama_torch.streamed import parts, stream_forward
 
 _FINGERPRINT_ERROR = 1e-4
 _WHICH_WEIGHTS = ("tied_head", "qkv_bias", "out_bias", "mlp_bias", "qk_norm")
-_ARITHMETIC = ("norm_eps", "activation", "rope", "windows")
+_ARITHMETIC = (
+    *("norm_eps", "activation", "rope", "windows", "unrotated_layers"),
+    *("embedding_scale", "attention_scale", "residual_scale", "logit_scale"),
+)
 
 
 def check_weights(folder: Path, manifest: Manifest, probe: Probe, stored: Eager, original: Eager | None) -> WeightCheck:

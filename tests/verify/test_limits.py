@@ -18,6 +18,8 @@ from llama_export.verify.comparison import Expected, compare
 from llama_export.verify.scenarios import Observation
 from llama_export.verify.stages import Run
 from llama_export.verify.verdict import verdict
+from llama_export.verify.weights import check_weights
+from llama_torch.checkpoint import open_checkpoint
 from tests.checkpoints import load_oracle
 from tests.verify import faults, tiny
 
@@ -110,6 +112,20 @@ def test_quantization_does_not_hide_another_config(int4, checkpoint, tmp_path):
     report = verify(int4, checkpoint=str(config.parent), **QUICK)
     assert not report.passed and "rope" in report.fault.detail
     assert report.remarks == ["These files of the checkpoint are not the ones that were exported: config.json."]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"unrotated_layers": (1,)},
+        *({f"{part}_scale": 1.01} for part in ("embedding", "attention", "residual", "logit")),
+    ],
+)
+def test_nor_another_multiplier_or_a_layer_without_rope(int4, checkpoint, change):
+    manifest = read_manifest(int4)
+    original = reference.Eager("it", replace(manifest.config, **change), open_checkpoint(str(checkpoint)).read)
+    check = check_weights(int4, manifest, read_probe(int4, manifest), reference.from_artifact(int4, manifest), original)
+    assert len(check.faults) == 1 and next(iter(change)) in str(check.faults[0])
 
 
 @pytest.mark.parametrize("setting", [{"mlp_bias": True}, {"tie_word_embeddings": True}])
