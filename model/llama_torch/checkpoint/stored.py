@@ -71,7 +71,7 @@ class InFile(Stored):
         place, done = out.view(-1).view(torch.uint8).numpy().data, 0
         with self.path.open("rb") as file:
             # Filling the page cache with what is read once is slower than a fast disk. Linux can skip it from 6.14.
-            with suppress(AttributeError, OSError):
+            with suppress(AttributeError, NotImplementedError, OSError):
                 done = os.preadv(file.fileno(), [place], self.offset, _RWF_DONTCACHE)
             file.seek(self.offset + done)
             if done + file.readinto(place[done:]) != out.nbytes:
