@@ -1,9 +1,10 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 RUNTIMES := .peers/runtimes
 CLIENTS := .peers/clients
 WRITERS := .peers/writers
+INSTALL := $(BIN)/uv pip install --quiet --constraint constraints.txt --python
 
 .PHONY: demo test test-wheel test-runtimes test-clients test-writers lint benchmark gpu-check
 
@@ -18,8 +19,8 @@ demo: .venv/installed
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-wheel:
-	PYTHON=$(PYTHON) MODEL=$(MODEL) tests/plain_install.sh
+test-wheel: .venv/installed
+	MODEL=$(MODEL) tests/plain_install.sh
 
 test-runtimes: .venv/installed $(RUNTIMES)/installed
 	LLAMA_EXPORT_RUNTIMES=$(RUNTIMES) $(BIN)/pytest tests/package/other_runtimes.py
@@ -43,25 +44,27 @@ gpu-check: .venv/installed
 	$(BIN)/python -m benchmarks.gpu_check
 
 # GenAI asks for onnxruntime, which would overwrite onnxruntime-gpu. It runs on either.
-.venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
-	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps onnxruntime-genai
+.venv/installed: pyproject.toml constraints.txt .python-version
+	$(PYTHON) -m venv --clear .venv
+	$(BIN)/pip install --quiet uv
+	$(INSTALL) .venv --editable ".[dev]"
+	$(INSTALL) .venv --no-deps onnxruntime-genai
 	touch $@
 
 # optimum needs transformers 4. The install scripts under transformers.js only fetch GPU libraries.
-$(RUNTIMES)/installed: constraints.txt
-	$(PYTHON) -m venv $(RUNTIMES)/venv
-	$(RUNTIMES)/venv/bin/pip install --quiet --constraint constraints.txt "optimum-onnx[onnxruntime]"
-	npm install --prefix $(RUNTIMES) --ignore-scripts --no-audit --no-fund @huggingface/transformers@4.3.2
+$(RUNTIMES)/installed: .venv/installed
+	$(BIN)/python -m venv --clear $(RUNTIMES)/venv
+	$(INSTALL) $(RUNTIMES)/venv "optimum-onnx[onnxruntime]"
+	npm install --prefix $(RUNTIMES) --ignore-scripts --no-audit --no-fund @huggingface/transformers@4.4.0
 	touch $@
 
-$(CLIENTS)/installed: tests/serve/clients/requirements.txt constraints.txt
-	$(PYTHON) -m venv $(CLIENTS)
-	$(CLIENTS)/bin/pip install --quiet --constraint constraints.txt --requirement $<
+$(CLIENTS)/installed: tests/serve/clients/requirements.txt .venv/installed
+	$(BIN)/python -m venv --clear $(CLIENTS)
+	$(INSTALL) $(CLIENTS) --requirement $<
 	touch $@
 
-$(WRITERS)/installed: tests/writers/requirements.txt constraints.txt
-	$(PYTHON) -m venv $(WRITERS)
-	$(WRITERS)/bin/pip install --quiet --constraint constraints.txt --requirement $<
+# llm-compressor needs an earlier PyTorch than ours.
+$(WRITERS)/installed: tests/writers/requirements.txt .venv/installed
+	$(BIN)/python -m venv --clear $(WRITERS)
+	$(BIN)/uv pip install --quiet --python $(WRITERS) --requirement $<
 	touch $@

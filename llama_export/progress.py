@@ -3,19 +3,18 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from time import monotonic
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 log = logging.getLogger("llama_export")
 
-Item = TypeVar("Item")
 
 _QUIET_SECONDS = 10
 
 
-def track(items: Iterable[Item], description: str, total: int, ends: bool = False) -> Iterable[Item]:
+def track[Item](items: Iterable[Item], description: str, total: int, ends: bool = False) -> Iterable[Item]:
     """Show a bar on a terminal, and elsewhere a line now and then, both with the time left.
 
     With `ends`, the first and the last item are like each other and unlike the rest, as an embedding and a head are.
@@ -29,7 +28,7 @@ def track(items: Iterable[Item], description: str, total: int, ends: bool = Fals
     return _in_a_bar(items, total, ends, console) if console.is_terminal else _in_lines(items, total, ends)
 
 
-def _in_a_bar(items: Iterable[Item], total: int, ends: bool, console: "Console") -> Iterator[Item]:
+def _in_a_bar[Item](items: Iterable[Item], total: int, ends: bool, console: "Console") -> Iterator[Item]:
     from rich.progress import BarColumn, Progress, TaskProgressColumn
 
     times = [monotonic()]
@@ -41,7 +40,7 @@ def _in_a_bar(items: Iterable[Item], total: int, ends: bool, console: "Console")
             bar.update(task, advance=1, description=_time_left(times, total, ends))
 
 
-def _in_lines(items: Iterable[Item], total: int, ends: bool) -> Iterator[Item]:
+def _in_lines[Item](items: Iterable[Item], total: int, ends: bool) -> Iterator[Item]:
     times = [last := monotonic()]
     for done, item in enumerate(items, 1):
         yield item

@@ -7,9 +7,10 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"  # so that nothing is imported from the source
 unset PYTHONPATH
 
-"$PYTHON" -m venv venv
-venv/bin/pip wheel --quiet --no-deps "$root"
-venv/bin/pip install --quiet --no-compile --constraint "$root/constraints.txt" llama_export-*.whl
+uv=$root/.venv/bin/uv
+"$uv" venv --quiet --python "$root/.venv/bin/python" venv
+"$uv" build --quiet --python venv --wheel --out-dir . "$root"
+"$uv" pip install --quiet --python venv --constraint "$root/constraints.txt" llama_export-*.whl
 PATH=$work/venv/bin:$PATH
 
 llama-export export "$MODEL" -o cpu --target cpu --max-context 64

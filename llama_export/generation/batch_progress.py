@@ -3,14 +3,11 @@
 import sys
 from collections.abc import Iterable, Iterator
 from time import monotonic
-from typing import TypeVar
-
-Item = TypeVar("Item")
 
 _SECONDS_BETWEEN_LINES = 10
 
 
-def counted(endings: Iterable[Item], total: int) -> Iterator[Item]:
+def counted[Item](endings: Iterable[Item], total: int) -> Iterator[Item]:
     """A bar on a terminal. Elsewhere, a line now and then, and one at the end."""
     if sys.stderr.isatty():
         from rich.console import Console

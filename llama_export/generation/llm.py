@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Seque
 from contextlib import aclosing, closing
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -29,10 +29,10 @@ from llama_torch.errors import Error
 if TYPE_CHECKING:
     from llama_export.generation.async_updates import AsyncUpdates
 
-AnyRequest = TypeVar("AnyRequest", bound=Request)
 
-
-def _each(call: str, prompts: Iterable[Prompt], prepare: Callable[[Prompt], AnyRequest]) -> list[AnyRequest]:
+def _each[AnyRequest: Request](
+    call: str, prompts: Iterable[Prompt], prepare: Callable[[Prompt], AnyRequest]
+) -> list[AnyRequest]:
     if isinstance(prompts, str) or not isinstance(prompts, Iterable):
         cure = "Use generate for one." if call == "generate_batch" else "Put even one in a list."
         raise Error(f"{call} takes a list of prompts. {cure}")

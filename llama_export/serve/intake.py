@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from llama_export.generation.llm import LLM
 from llama_export.generation.request import Request
@@ -23,9 +23,8 @@ from llama_torch.errors import Error
 
 _LANES = {SMALL_BODY_BYTES: 2, 8 * SMALL_BODY_BYTES: 1, MAX_BODY_BYTES: 1}  # each one's largest body, and its threads
 
-T = TypeVar("T")
 Reader = Callable[[Fields, LLM, Settings], Call]
-Work = Callable[[Fields, Callable[[], None]], T]  # its second argument raises once the work is no longer wanted
+type Work[T] = Callable[[Fields, Callable[[], None]], T]  # its second argument raises once the work is not wanted
 
 
 class Prepared(NamedTuple):
@@ -59,7 +58,7 @@ class Intake:
         finally:
             self._held -= mine
 
-    async def run(self, body: bytes, work: Work[T]) -> T:
+    async def run[T](self, body: bytes, work: Work[T]) -> T:
         """Cancelling this drops the work: all of it if it has not begun, and otherwise from its next check on."""
         lane, abandoned = self._lanes[bisect_left(list(_LANES), len(body))], threading.Event()
         check_wanted = partial(self._check_wanted, abandoned)

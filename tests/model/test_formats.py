@@ -129,7 +129,7 @@ def test_missing_files_are_named(tmp_path):
         ([], {Q.replace("weight", "bias"): torch.ones(64)}, r"q_proj\.bias, with no place"),
         ([], {Q: torch.ones(32, 64)}, r"shape \[32, 64\], and its config implies \[64, 64\]"),
         ([], {Q: torch.ones(64, 64, dtype=torch.int8)}, f"{Q} as torch.int8"),
-        ([], {Q: torch.ones(64, 64).to(torch.float8_e4m3fn)}, f"{Q} as F8_E4M3"),
+        ([], {Q: torch.ones(64, 64).to(torch.float8_e4m3fn)}, f"{Q} as torch.float8_e4m3fn"),
     ],
 )
 def test_wrong_weights_are_refused_when_opened(tmp_path, drop, add, message):

@@ -2,14 +2,11 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Hashable
-from typing import Generic, TypeVar
-
-Graph = TypeVar("Graph")
 
 _REMEMBERED = 16  # the latest shapes that ran without a graph
 
 
-class GraphCache(Generic[Graph]):
+class GraphCache[Graph]:
     """Holds at most `capacity`. A backend that must free a graph itself calls `evict` before it adds to a full one."""
 
     def __init__(self, capacity: int) -> None:

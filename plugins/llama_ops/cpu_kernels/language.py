@@ -6,7 +6,7 @@ row is a whole tile, and a number stands for a vector of it. A pointer is an add
 
 from collections.abc import Callable, Sequence
 from itertools import product
-from typing import Any, TypeAlias
+from typing import Any
 
 import numba
 from llvmlite import ir
@@ -21,9 +21,9 @@ ISA = isa.chosen() or isa.INSTRUCTION_SETS[-1]
 LANES, ROWS, PANEL = ISA.lanes, ISA.rows, ISA.panel
 
 # For annotations: only Numba knows their values.
-Tile: TypeAlias = Any
-Pointer: TypeAlias = Any
-Rows: TypeAlias = Any
+type Tile = Any
+type Pointer = Any
+type Rows = Any
 
 I1, I8, I16, I32, I64, F32 = *map(ir.IntType, (1, 8, 16, 32, 64)), ir.FloatType()
 ELEMENTS = {
