@@ -133,7 +133,8 @@ def _compile_share(isa: InstructionSet, variants: list[Variant]) -> Iterable[tup
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # The default linker maps code and constants apart, and aborts if they land over 2 GB from each other.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def _link(code: bytes) -> int:

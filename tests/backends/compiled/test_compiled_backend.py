@@ -182,6 +182,23 @@ def test_the_first_use_says_why_it_waits_and_a_damaged_or_read_only_cache_only_c
     assert "Set XDG_CACHE_HOME" in load()
 
 
+LINKING_AMONG_HOLES = """
+import mmap
+from llama_export.backends.compiled import machine_code
+from llama_ops.cpu_kernels import isa
+held = []
+for _ in range(20):  # one free page on one side of 3 GB, and the next on the other
+    machine_code._loaded.clear()
+    machine_code.addresses(isa.chosen(), [("rowwise.add", ("float32**",) * 3 + ("int",))])
+    held += [mmap.mmap(-1, size, prot=0) for size in [4096] * 2000 + [3 << 30] + [4096] * 10]
+    held.pop(-20).close()
+"""
+
+
+def test_kernels_link_wherever_the_free_pages_lie():
+    subprocess.run([sys.executable, "-c", LINKING_AMONG_HOLES], check=True)
+
+
 def test_a_compiler_that_fails_names_the_way_out():
     with pytest.raises(Error, match=r"no attribute 'absent'.*--backend onnxruntime"):
         machine_code.addresses(isa.chosen(), [("rowwise.absent", ())])
