@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llama_export.draft.answers import Answers
+from llama_export.draft.muon import Muon
 from llama_export.draft.network import Network
 from llama_export.draft.writer import TrainedHead
 from llama_torch.config import Config
 
 _BATCHES = (16, 6, 3)  # the sequences of a step in which the first guess is trained, the second and the third
-_RATE, _WEIGHT_DECAY = 0.02, 0.1
+_RATE = 0.02
 _WARM_UP_STEPS = 10
 _SAMPLE = 16_000  # states, to find their main directions
 _ROWS_AT_ONCE = 256  # on a CPU, where their logits then stay in the cache
@@ -51,12 +52,11 @@ class Learner:
         tables = embedding.to(device, self._dtype), outputs[self._vocabulary].to(device)
         self._network = Network(config, *tables, self._vocabulary.to(device), sample)
         matrices = [weight for weight in self._network.parameters() if weight.requires_grad]
-        self._optimizer = torch.optim.Muon(matrices, _RATE, _WEIGHT_DECAY, momentum=0.9, ns_steps=4)
+        self._optimizer = Muon(matrices, self._dtype)
 
     def step(self, progress: float) -> None:
         """`progress` is the share of the training that is over."""
         self._steps += 1
-        self._optimizer.param_groups[0]["lr"] = _RATE * min(self._steps / _WARM_UP_STEPS, 1, (1 - progress) / 0.7)
         answers, rows = self._answers, self._next_rows()
         tokens, places, likeliest = (
             self._ints(each[rows]) for each in (answers.tokens, answers.places, answers.likeliest)
@@ -73,8 +73,7 @@ class Learner:
             in_answer = places[targets][..., None] >= ahead  # else the draft began in the answer before
             gradients.append(self._gradient(guess, wanted[targets].clamp(min=0), chances[targets] * in_answer))
         torch.autograd.backward(guesses, gradients)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        self._optimizer.step(_RATE * min(self._steps / _WARM_UP_STEPS, 1, (1 - progress) / 0.7))
 
     @torch.no_grad()
     def first_guesses(self, answers: Answers) -> float:

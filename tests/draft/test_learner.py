@@ -9,6 +9,7 @@ import llama_export
 from llama_export.backends.protocol import Segment, Step
 from llama_export.draft.answers import Answers
 from llama_export.draft.learner import Learner
+from llama_export.draft.muon import Muon
 from llama_export.draft.network import Network, head_config
 from llama_torch.config import Config
 from tests.checkpoints import relative_error
@@ -33,6 +34,18 @@ def test_the_stored_head_guesses_one_at_a_time_what_training_guesses_all_at_once
             Segment(0, segment.end, [int(tokens[0, segment.end])]),
             np.pad(output.hidden, [(0, 0), (32, 0)]),
         )
+
+
+@pytest.mark.parametrize("shape", [(24, 8), (8, 24)])
+def test_the_optimizer_moves_a_matrix_as_pytorchs_muon_does(shape):
+    torch.manual_seed(0)
+    ours, theirs = (torch.full(shape, 0.1, requires_grad=True) for _ in range(2))
+    optimizer, oracle = Muon([ours], torch.float32), torch.optim.Muon([theirs], 0.5, 0.1, momentum=0.9, ns_steps=4)
+    for gradient in torch.randn(3, *shape):
+        ours.grad, theirs.grad = gradient.clone(), gradient.clone()
+        optimizer.step(0.5)
+        oracle.step()
+    assert relative_error(ours.detach().numpy(), theirs.detach().numpy()) < 0.05  # theirs computes in bf16
 
 
 @pytest.fixture(scope="module")
