@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 from llama_export.generation.llm import LLM
 from llama_export.generation.text import Codec
 from llama_export.serve.fields import Fields
-from llama_export.serve.intake import Prepared, Reader, T, Work
+from llama_export.serve.intake import Prepared, Reader, Work
 from llama_export.serve.pooling import PooledCall
 from llama_export.serve.refusals import CLIENT_LEFT, Refusal, to_json
 from llama_export.serve.replies import Reply
@@ -93,7 +93,7 @@ class Pooled:
                 watching.cancel()
 
 
-async def _take_in(worker: Worker, scope: Scope, receive: Receive, work: Work[T]) -> T:
+async def _take_in[T](worker: Worker, scope: Scope, receive: Receive, work: Work[T]) -> T:
     with worker.intake.body_room() as make_room:
         body = await _read_body(HttpRequest(scope, receive), make_room)
         with worker.places(1):
@@ -123,7 +123,7 @@ def _check_size(size: int) -> None:
         raise Refusal(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes.")
 
 
-async def _unless_client_leaves(task: asyncio.Task[T], receive: Receive) -> T:
+async def _unless_client_leaves[T](task: asyncio.Task[T], receive: Receive) -> T:
     watching = asyncio.create_task(_cancel_on_disconnect(receive, task.cancel))
     try:
         await asyncio.wait([task])

@@ -32,6 +32,7 @@ QUICK = {"prompts": [tiny.PROMPT], "new_tokens": 2, "context": 20}
 EXPORT = """
 import os, sys, llama_export
 assert llama_export.__file__.startswith(os.getcwd())
+del os.preadv  # that release fails on a Python built without preadv2, and reads plainly where there is no preadv
 for name in sys.argv[1:]:
     target, precision = name.split("-")
     options = {"dtype": precision}

@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import constants, errors, snapshot_download
 from huggingface_hub.utils import tqdm
 
 from llama_torch.checkpoint.fields import Fields
 from llama_torch.errors import Error
 
 CONFIG, PARAMS, ADAPTER_CONFIG = "config.json", "params.json", "adapter_config.json"
+
+# A timeout of years stands for no limit, but the hub's HTTP client overflows past 24 days.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
 
 
 @dataclass(frozen=True)
