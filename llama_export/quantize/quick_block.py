@@ -26,8 +26,8 @@ def quick(x: Tensor) -> Tensor:
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` of two matrices. In fp32 through oneDNN, since the default BLAS is slow on AMD processors."""
-    if left.is_cpu and left.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+    """`left @ right` of two matrices. In fp32 through oneDNN, since the default BLAS has no AVX-512 on AMD."""
+    if left.is_cpu and left.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX512":
         return nn.functional.linear(left.to_mkldnn(), right.T).to_dense()
     return left @ right
 
