@@ -4,6 +4,7 @@ BIN := .venv/bin
 RUNTIMES := .peers/runtimes
 CLIENTS := .peers/clients
 WRITERS := .peers/writers
+unexport PYTHONDONTWRITEBYTECODE  # uv leaves compiling to the first import, and every later one would repeat it
 INSTALL := $(BIN)/uv pip install --quiet --constraint constraints.txt --python
 
 .PHONY: demo test test-wheel test-runtimes test-clients test-writers lint benchmark gpu-check

@@ -128,7 +128,7 @@ def assert_named(server, path, body, param):
         ("/detokenize", {"tokens": [-1]}, 400, "vocabulary"),
         ("/detokenize", {"tokens": ["a"]}, 400, "token ids"),
         (CHAT, None, 405, "POST"),
-        ("/v1/embeddings", {}, 404, CHAT),
+        ("/v1/moderations", {}, 404, CHAT),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
