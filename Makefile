@@ -4,10 +4,11 @@ BIN := .venv/bin
 RUNTIMES := .peers/runtimes
 CLIENTS := .peers/clients
 WRITERS := .peers/writers
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 unexport PYTHONDONTWRITEBYTECODE  # uv leaves compiling to the first import, and every later one would repeat it
 INSTALL := $(BIN)/uv pip install --quiet --constraint constraints.txt --python
 
-.PHONY: demo test test-wheel test-runtimes test-clients test-writers lint benchmark gpu-check
+.PHONY: demo test test-slow test-wheel test-runtimes test-clients test-writers lint benchmark gpu-check
 
 demo: .venv/installed
 	$(BIN)/llama-export export $(MODEL) -o artifacts/demo-cpu --target cpu
@@ -18,7 +19,10 @@ demo: .venv/installed
 	$(BIN)/llama-export verify artifacts/demo-tensorrt
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/installed
+	$(PYTEST) -m slow
 
 test-wheel: .venv/installed
 	MODEL=$(MODEL) tests/plain_install.sh

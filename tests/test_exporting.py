@@ -124,6 +124,7 @@ for source in sys.argv[2:]:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads its peak memory from /proc")
+@pytest.mark.slow
 def test_depth_costs_no_memory_and_a_model_past_2_gb_survives_a_move(tmp_path):
     sources = [write_random_checkpoint(tmp_path / f"{layers}", "deepseek-coder-1.3b", layers) for layers in (2, 8)]
     peaks = subprocess.check_output([sys.executable, "-c", PEAK, tmp_path / "a", *sources], text=True).split()

@@ -10,7 +10,7 @@ MESSAGES = [{"role": "user", "content": "Explain how a refrigerator works, step 
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("model", [SMOL_135M, SMOL_360M])
+@pytest.mark.parametrize("model", [SMOL_135M, pytest.param(SMOL_360M, marks=pytest.mark.slow)])
 def test_the_cpu_artifact_is_transformers_in_fp32(tmp_path, model):
     prompt = transformers.AutoTokenizer.from_pretrained(model).apply_chat_template(MESSAGES, add_generation_prompt=True)
     prompt = prompt["input_ids"]

@@ -74,6 +74,7 @@ def test_rounding_passes_and_each_fault_fails(tiny, dtype):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_the_same_on_a_trained_model_in_bf16(tmp_path):
     replay = replayer(llama_export.export(SMOL_135M, tmp_path / "smol", "onnx", "bf16", max_context=32, max_batch=2))
     assert replay().passed

@@ -16,7 +16,7 @@ from llama_ops.definitions import DEFINITIONS
 from llama_torch.config import Config
 from tests.checkpoints import load_oracle, oracle_logits, relative_error, tiny_model, write_tiny
 from tests.graph.stepping import SEQUENCES, assert_steps_match
-from tests.model.cases import VARIANTS, variants
+from tests.model.cases import VARIANTS, slow_but, variants
 
 
 def exported(folder, target, dtype="fp32", max_context=64):
@@ -25,18 +25,25 @@ def exported(folder, target, dtype="fp32", max_context=64):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_each_variant_matches_transformers_in_both_lowerings_and_builds_an_engine(tmp_path, name):
+def test_each_variant_matches_transformers_in_both_lowerings(tmp_path, name):
     family, overrides = VARIANTS[name]
     oracle = write_tiny(tmp_path / "checkpoint", family, dtype=torch.bfloat16, **overrides)
     assert_steps_match(exported(tmp_path, "cpu"), oracle)
     assert_steps_match(exported(tmp_path, "onnx"), oracle)
     onnx.checker.check_model(tmp_path / "onnx" / MODEL, full_check=True)
-    # The graph that TensorRT compiled, widened. It stores its RoPE tables in bf16, so the oracle rounds its own.
-    gain = read_manifest(tmp_path / "onnx").config.attention_scale ** 0.5  # which our tables carry
+
+
+@pytest.mark.parametrize("name", slow_but(VARIANTS, "qwen2-late-window", "granite", "smollm3"))
+def test_each_variant_builds_an_engine_whose_graph_matches_transformers(tmp_path, name):
+    """That graph is widened. It stores its RoPE tables in bf16, so the oracle rounds its own."""
+    family, overrides = VARIANTS[name]
+    oracle = write_tiny(tmp_path / "checkpoint", family, dtype=torch.bfloat16, **overrides)
+    backend = exported(tmp_path, "tensorrt", "bf16")
+    gain = read_manifest(tmp_path / "tensorrt").config.attention_scale ** 0.5  # which our tables carry
     oracle.model.rotary_emb.register_forward_hook(
         lambda _, __, tables: [(table * gain).bfloat16().float() / gain for table in tables]
     )
-    assert_steps_match(exported(tmp_path, "tensorrt", "bf16"), oracle)
+    assert_steps_match(backend, oracle)
     assert (tmp_path / "tensorrt" / ENGINE).stat().st_size > 2 * oracle.num_parameters()
 
 

@@ -17,7 +17,7 @@ from llama_ops.definitions import DOMAIN
 from llama_torch.checkpoint import read_config
 from tests.checkpoints import write_tiny
 from tests.graph.stepping import assert_steps_match
-from tests.model.cases import PUBLISHED
+from tests.model.cases import PUBLISHED, slow_but
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def test_a_graph_holds_no_path_of_the_machine_that_made_it(exported):
     assert all(b".py" not in (exported[0] / name).read_bytes() for name in (TRACED, MODEL))
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", slow_but(PUBLISHED, "llama-1-7b", "llama-3.2-1b", "llama-3.1-8b"))
 def test_published_shapes_trace_and_lower_without_weights(tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
     config = read_config(str(tmp_path))

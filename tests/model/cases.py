@@ -1,5 +1,6 @@
 """The architectures that every target is held to: tiny variants to run, and published shapes to trace."""
 
+import pytest
 from hypothesis import strategies as st
 
 from benchmarks.published import PUBLISHED as PUBLISHED
@@ -98,3 +99,8 @@ def variants(draw):
     if family.startswith("qwen"):
         overrides |= {"use_sliding_window": draw(st.booleans()), "max_window_layers": draw(st.integers(0, layers))}
     return family, overrides
+
+
+def slow_but(names, *quick):
+    assert set(quick) <= set(names)
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]

@@ -77,6 +77,7 @@ def test_a_busy_cluster_is_refused(ray):
         serve()
 
 
+@pytest.mark.slow
 def test_two_replicas_outlive_the_loss_of_one(tiny):
     run_isolated("tests.serve.on_ray", tiny[0])
 

@@ -126,6 +126,7 @@ def test_a_second_ctrl_c_ends_the_calls_with_an_error(tiny, tmp_path):
     assert "Traceback" not in log.read_text()
 
 
+@pytest.mark.slow
 def test_soak(tiny, llm, tmp_path):
     """64 clients, and rounds of 1,000 requests of which four in ten misbehave."""
     prompts = [f"{number} is my number" for number in range(1000)]

@@ -113,6 +113,7 @@ def test_a_quantized_split_matches_its_unsplit_twin(tmp_path, on_ranks, case):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smollm2_at_three_ranks(tmp_path):
     folder = llama_export.export(SMOL_135M, tmp_path / "artifact", "onnx", max_context=64, tensor_parallel=3)
     oracle = load_oracle(SMOL_135M)

@@ -36,13 +36,15 @@ OTHERS = {"attention_kernel", "rms_norm_kernel", "rope_kernel", "swiglu_kernel"}
     ("sm", "config", "form"),
     [
         (80, LLAMA_8B, {"dtype": torch.float16}),
-        (80, LLAMA_1B, {"bits": 4, "block": 64}),
+        pytest.param(80, LLAMA_1B, {"bits": 4, "block": 64}, marks=pytest.mark.slow),
         (89, LLAMA_1B, {"dtype": torch.float16}),
-        (89, LLAMA_8B, {"bits": 8}),
+        pytest.param(89, LLAMA_8B, {"bits": 8}, marks=pytest.mark.slow),
         (90, LLAMA_1B, {}),
-        (90, LLAMA_8B, {"bits": 4, "block": 128, "zeros": True}),
+        pytest.param(90, LLAMA_8B, {"bits": 4, "block": 128, "zeros": True}, marks=pytest.mark.slow),
         (120, LLAMA_8B, {}),
-        (120, LLAMA_1B, {"dtype": torch.float16, "bits": 4, "block": 32, "zeros": True}),
+        pytest.param(
+            120, LLAMA_1B, {"dtype": torch.float16, "bits": 4, "block": 32, "zeros": True}, marks=pytest.mark.slow
+        ),
     ],
     ids=lambda value: f"hidden{value.hidden_size}" if hasattr(value, "hidden_size") else str(value),
 )
