@@ -13,8 +13,9 @@ from llama_export.artifact.engine_form import USUAL_BATCH, EngineForm
 from llama_export.artifact.hub import locate
 from llama_export.artifact.manifest import TOKENIZER, WEIGHTS, Manifest, check_files, read_manifest
 from llama_export.backends.cuda import driver
+from llama_export.backends.host import default_threads
 from llama_export.backends.protocol import Backend, Limits
-from llama_export.backends.selection import open_backend
+from llama_export.backends.selection import has_kernels, open_backend
 from llama_export.generation.draft_head import DraftHead
 from llama_export.generation.llm import LLM
 from llama_export.generation.tasks import require_task
@@ -73,17 +74,21 @@ def load(
         opened = open_backend(folder, sized, backend, device, threads, launch=launch)
         on_failure.callback(opened.close)
         if manifest.draft_head and draft_head and draft is None and opened.limits.hidden:
-            drafter = _open_head(folder, manifest, opened.limits, backend, device)
+            drafter = _open_head(folder, manifest, opened.limits, backend, device, threads)
             on_failure.callback(drafter.backend.close)
         llm = LLM(opened, manifest, tokenizer, drafter, chat_template)
         on_failure.pop_all()
     return llm
 
 
-def _open_head(folder: Path, manifest: Manifest, limits: Limits, backend: str, device: int) -> DraftHead:
-    """It needs no self-check, since the model checks every guess. It is too small to gain from a second thread."""
+def _open_head(
+    folder: Path, manifest: Manifest, limits: Limits, backend: str, device: int, threads: int | None
+) -> DraftHead:
+    """It needs no self-check, since the model checks every guess. On our kernels a second thread gains it 5%."""
     head = replace(head_manifest(manifest), max_batch=limits.max_batch if limits.mixed else 1)
-    vocabulary, threads = read_vocabulary(folder, manifest), None if backend == "torch" else 1
+    vocabulary = read_vocabulary(folder, manifest)
+    if backend != "torch":  # whose threads are the whole process's
+        threads = min(threads or default_threads(), 2) if backend == "auto" and has_kernels(head) else 1
     opened = open_backend(folder / FOLDER, head, backend, device, threads, self_check=False)
     return DraftHead(opened, vocabulary, manifest.config.hidden_size)
 
